@@ -1,0 +1,1 @@
+"""The CPU backend: prints kernels as vectorised LLVM IR, and calls them."""

@@ -1,0 +1,1 @@
+"""From a graph to fused loops over planned buffers, in terms that no backend owns."""

@@ -1,0 +1,47 @@
+"""Lowers a graph, and plans where its temporary buffers lie."""
+
+import bisect
+
+from gradwire.graph import Graph
+from gradwire.lowering.kernels import Schedule
+from gradwire.lowering.merge import merge
+from gradwire.lowering.staging import stage
+from gradwire.lowering.translate import Translation
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def lower(graph: Graph) -> Schedule:
+    translation = Translation(graph)
+    buffers, arguments = translation.buffers, translation.arguments
+    kernels = merge(translation.kernels, arguments[len(graph.inputs) :])
+    schedule = Schedule(buffers, arguments, stage(kernels, arguments, buffers))
+    _plan_arena(schedule)
+    return schedule
+
+
+def _plan_arena(schedule: Schedule) -> None:
+    """Give each temporary the first gap that fits, from its first stage to its last."""
+    uses = [
+        {n for kernel in one.kernels for n in kernel.buffers_read() | kernel.buffers_written()}
+        - set(schedule.arguments)
+        for one in schedule.stages
+    ]
+    last_use = {number: at for at, numbers in enumerate(uses) for number in numbers}
+    live: list[tuple[int, int, int]] = []  # (start, end, buffer), in address order.
+    for at, numbers in enumerate(uses):
+        for number in sorted(numbers - schedule.offsets.keys()):
+            buffer, start = schedule.buffers[number], 0
+            size = aligned(buffer.size * buffer.dtype.itemsize)
+            for other_start, other_end, _ in live:
+                if start + size <= other_start:
+                    break
+                start = other_end
+            bisect.insort(live, (start, start + size, number))
+            schedule.offsets[number] = start
+            schedule.arena_bytes = max(schedule.arena_bytes, start + size)
+        live = [span for span in live if last_use[span[2]] > at]

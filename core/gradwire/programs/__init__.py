@@ -1,0 +1,1 @@
+"""Program text, and the questions that callers ask of it."""
