@@ -5,23 +5,23 @@ import gradwire as gw
 slope = gw.jit(gw.grad(lambda w, x: gw.sum(gw.dense(x, w, activation="relu"))))
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gradwire import ops as _ops  # noqa: F401  (fills the registry)
-from gradwire.errors import GradwireError
-from gradwire.library import jit, public_op, public_transform
-from gradwire.registry import OPS
-from gradwire.transforms.functions import TRANSFORMS
-
-_FUNCTIONS = {
-    **{name: public_op(function) for name, function in OPS.items()},
-    **{name: public_transform(function) for name, function in TRANSFORMS.items()},
-}
-globals().update(_FUNCTIONS)
-__all__ = ["GradwireError", "jit"]
-__all__ += list(_FUNCTIONS)
+from gradwire.errors import GradwireError as GradwireError
 
 if TYPE_CHECKING:
+    from gradwire.library import jit as jit
 
-    def __getattr__(name: str) -> Callable[..., Any]: ...
+
+def __getattr__(name: str) -> Any:
+    """Load the ops at first use, so that a process which only reads the limits needs no NumPy."""
+    from gradwire.library import PUBLIC
+
+    globals().update(PUBLIC, __all__=["GradwireError", *PUBLIC])
+    if name not in globals():
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__getattr__("__all__"))

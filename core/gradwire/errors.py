@@ -27,7 +27,7 @@ class GradwireError(Exception):
 
     def __str__(self) -> str:
         line, op = self.origin
-        place = ", ".join(filter(None, [line and f"line {line}", op]))
+        place = ", ".join(filter(None, [f"line {line}" if line else None, op]))
         text = f"{place}: {self.problem}." if place else f"{self.problem}."
         return f"{text} Fix: {self.fix}." if self.fix else text
 

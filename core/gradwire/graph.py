@@ -12,7 +12,7 @@ import numpy as np
 
 from gradwire.dtypes import Array, DType, Shape
 from gradwire.errors import ArgumentError, GradwireError, LimitError, Origin, ShapeError
-from gradwire.limits import MAX_RANK, Limits
+from gradwire.limits import HIGHEST_RANK, Limits
 from gradwire.registry import OPS
 
 # Backends handle a family as a whole. A "routine" is one library call that nothing fuses with.
@@ -173,8 +173,8 @@ class Trace:
     def add(self, key: Hashable, node: Tensor) -> Tensor:
         if self.limits and len(self.nodes) >= self.limits.max_graph_nodes:
             self._refuse(self.limits)
-        if node.ndim > 2 * MAX_RANK:  # Transforms and rewrites add axes of their own.
-            raise LimitError(f"a tensor of rank {node.ndim} is past the limit of {MAX_RANK}")
+        if node.ndim > HIGHEST_RANK:
+            raise LimitError(f"a tensor of rank {node.ndim} is past the limit of {HIGHEST_RANK}")
         if math.prod(filter(None, node.shape)) >= 1 << 58:
             raise LimitError(f"a tensor of shape {node.shape} has too many elements")
         node.origin = self.origin

@@ -14,6 +14,8 @@ from gradwire.ops.arguments import ValueNeeded, checked, checked_tensor
 from gradwire.planning.cache import Cache
 from gradwire.planning.plan import Plan
 from gradwire.primitives.operands import WEAK
+from gradwire.registry import OPS
+from gradwire.transforms.functions import TRANSFORMS
 from gradwire.transforms.trees import is_numbers, leaves, refill, tree_map
 
 Function = Callable[..., Any]
@@ -28,15 +30,11 @@ class _Traced(NamedTuple):
         return outputs[0] if isinstance(self.result, Tensor) else refill(self.result, outputs)
 
 
-def _split(value: Any, arrays: list[Array], traces_floats: bool) -> Hashable:
+def _split(value: Any, arrays: list[Array], traces_floats: bool) -> Any:
     """Collect the arrays in `value`, and describe all else about it that a trace depends on."""
     kind = type(value)
     if isinstance(value, np.ndarray | np.generic):
-        arrays.append(
-            value
-            if kind is np.ndarray and value.dtype.isnative
-            else np.asarray(value, value.dtype.name)
-        )
+        arrays.append(np.asarray(value, None if value.dtype.isnative else value.dtype.name))
         return value.shape, value.dtype
     if kind is float and traces_floats:
         arrays.append(np.array(value))
@@ -90,7 +88,7 @@ def _cached(f: Function, compiles: bool) -> Callable[[Any, Any], tuple[_Traced, 
 
     def find(args: Any, kwargs: Any) -> tuple[_Traced, list[Array]]:
         arrays: list[Array] = []
-        key = _split(args, arrays, compiles), kwargs and _split(kwargs, arrays, compiles) or None
+        key = _split(args, arrays, compiles), _split(kwargs, arrays, compiles) if kwargs else None
         traced = plans.get(key)
         if traced is None:
             traced = _trace(f, args, kwargs, compiles)
@@ -132,7 +130,7 @@ def jit(f: Function, backend: Literal["cpu"] = "cpu") -> Function:
     return compiled
 
 
-def public_op(op: Function) -> Function:
+def _public_op(op: Function) -> Function:
     """Give `op` as users call it: on arrays it runs at once, and in a trace it adds nodes."""
 
     def build(*args: Any, **kwargs: Any) -> Any:
@@ -164,9 +162,16 @@ def _on_arrays(f: Function) -> Function:
     return lambda *args, **kwargs: _run_once(f, args, kwargs)
 
 
-def public_transform(transform: Function) -> Function:
+def _public_transform(transform: Function) -> Function:
     if "primals" in inspect.signature(transform).parameters:  # It gives values, not a function.
         return functools.wraps(transform)(_on_arrays(transform))
     return functools.wraps(transform)(
         lambda *args, **kwargs: _on_arrays(transform(*args, **kwargs))
     )
+
+
+PUBLIC: dict[str, Function] = {
+    "jit": jit,
+    **{name: _public_op(function) for name, function in OPS.items()},
+    **{name: _public_transform(function) for name, function in TRANSFORMS.items()},
+}

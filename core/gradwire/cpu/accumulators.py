@@ -82,7 +82,7 @@ class Extreme(Accumulator):
             self.neutral = (-self.top - 1 if is_max else self.top,)
 
     def _reordered(self, bits: Value) -> Value:
-        return bits ^ (bits >> self.type.bits - 1 & self.top)
+        return bits ^ (bits >> self.type.bits - 1 & int(self.top))
 
     def lift(self, *values: Value) -> State:
         (x,) = values

@@ -9,7 +9,7 @@ from gradwire.cpu.matmul import emit_product
 from gradwire.dtypes import FLOAT16, FLOAT32
 from gradwire.graph import Tensor
 from gradwire.lowering.kernels import Schedule
-from gradwire.lowering.translate import COMPLEX_ELEMENTWISE, COMPLEX_OTHERS
+from gradwire.lowering.translate import TAKES_COMPLEX
 from gradwire.native.builder import Function, Module
 from gradwire.native.engine import compile_module
 from gradwire.native.target import Target
@@ -25,7 +25,7 @@ def supports(node: Tensor, target: Target) -> bool:
     name, family = node.primitive.name, node.primitive.family
     dtypes = {x.dtype for x in (node, *node.args)}
     if any(dtype.kind == "c" for dtype in dtypes):
-        return name in COMPLEX_ELEMENTWISE | COMPLEX_OTHERS
+        return name in TAKES_COMPLEX
     if name == "cast" and node.dtype == FLOAT16 and node.args[0].dtype != FLOAT32:
         return False
     if name == "cast" and FLOAT16 in dtypes:
@@ -54,5 +54,3 @@ def compile_schedule(schedule: Schedule, target: Target) -> ObjectCode:
     entry.finish(0)
     module.define(entry, "entry")
     return ObjectCode(compile_module(module), schedule.arena_bytes + scratch_bytes)
-
-

@@ -161,10 +161,10 @@ class _Loops:
                         ]
                         for n, line in enumerate(_transposed(lines)[:rows]):
                             tile.offset(n * lanes, line.type).store(line)
-                    for n, _ in frame.blocks(rows, 1):
-                        here = point.at(other, row + n).along(axis, column, lanes, columns)
+                    for turned, _ in frame.blocks(rows, 1):
+                        here = point.at(other, row + turned).along(axis, column, lanes, columns)
                         given: dict[Access | None, Value] = {
-                            access: tile.offset(n * lanes, types[access])
+                            access: tile.offset(turned * lanes, types[access])
                             .load(types[access], here.lanes)
                             .to(TYPES[frame.dtype(access)])
                             for access, tile in tiles.items()
@@ -176,7 +176,7 @@ class _Loops:
 
     def terms(self, point: Point) -> list[State]:
         """Evaluate the body. Missing lanes hold the identity, where they would be combined."""
-        values, states = evaluate(self.frame, self.kernel, point), []
+        values, states = evaluate(self.frame, self.kernel, point), list[State]()
         mask = self.frame.mask(point) if point.axis in self.kernel.axes else None
         for store, accumulator in zip(self.folds, self.accumulators, strict=True):
             state = [

@@ -48,9 +48,9 @@ class _Product:
         self.partial = frame.scratch(self.rows * self.width * itemsize) if is_split else None
 
     def choose_tile(self) -> tuple[int, int]:
-        """Fill the registers with totals, so that each load feeds as many multiplications as it can."""
+        """Fill the registers with totals, so that each load feeds many multiplications."""
         registers, needed = self.frame.target.vector_registers, -(-self.columns // self.lanes)
-        most = 8 if self.rows <= registers // 16 else registers // 8
+        most = registers // (4 if self.rows <= 2 else 8)
         vectors = -(-needed // -(-needed // most)) if needed <= 3 * most else most
         most_rows = min((registers - vectors - 2) // vectors, _MOST_ROWS)
         return -(-self.rows // -(-self.rows // most_rows)), vectors

@@ -23,10 +23,10 @@ from gradwire.lowering.roots import choose_roots, is_fusable
 
 # A real value is one instruction; a complex one is two, its real and imaginary parts.
 Parts = tuple[int, ...]
-COMPLEX_ELEMENTWISE = frozenset(
-    "add subtract negative multiply equal not_equal where cast complex real imag".split()
-)
-COMPLEX_OTHERS = frozenset("sum cumsum take scatter concat embed".split())
+TAKES_COMPLEX = {
+    *("add", "subtract", "negative", "multiply", "equal", "not_equal", "where", "cast"),
+    *("complex", "real", "imag", "sum", "cumsum", "take", "scatter", "concat", "embed"),
+}
 _LONGEST_PLAIN_DOT = 1 << 12
 
 

@@ -1,4 +1,4 @@
-"""Compiles a module to object code, and loads object code. The two may be in different processes."""
+"""Compiles a module to object code, and loads it, perhaps in another process."""
 
 import ctypes
 import functools
@@ -21,11 +21,8 @@ def _llvm() -> Any:
 
 
 def _machine(target: Target) -> Any:
-    return (
-        _llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
-    )
+    family = _llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
 
 def compile_module(module: Module) -> bytes:
@@ -58,9 +55,7 @@ class Library:
     def __init__(self, code: bytes) -> None:
         llvm = _llvm()
         with self._loading:
-            engine = llvm.create_mcjit_compiler(
-                llvm.parse_assembly(""), _machine(host()), use_lmm=True
-            )
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
         self._engine = engine

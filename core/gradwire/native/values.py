@@ -48,7 +48,6 @@ F16, F32, F64 = Type("half", 16, "f"), Type("float", 32, "f"), Type("double", 64
 POINTER = Type("ptr", 64, "p")
 
 
-
 def _arithmetic(
     on_floats: str, on_signed: str, on_unsigned: str = "", *, reflected: bool = False
 ) -> Callable[[Value, Operand], Value]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
@@ -12,7 +11,7 @@ import numpy as np
 from gradwire.dtypes import DTYPES, DType, as_dtype
 from gradwire.errors import ArgumentError, brief, suggest
 from gradwire.graph import Tensor, current_trace
-from gradwire.limits import MAX_RANK
+from gradwire.limits import HIGHEST_RANK
 from gradwire.primitives.operands import Axes, Operand, as_tensor
 
 
@@ -41,16 +40,16 @@ def _integer(value: Any) -> int:
         if value not in known:
             raise ValueNeeded(value)
         return known[value]
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or abs(value) >= 2**63:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
         _refuse(value, "a whole number")
-    return operator.index(value)
+    return int(value) if abs(int(value)) < 2**63 else _refuse(value, "a smaller number")
 
 
 def _integers(value: Any) -> int | tuple[int, ...]:
     if not isinstance(value, list | tuple):
         return _integer(value)
-    if len(value) > MAX_RANK:
-        _refuse(value, f"{MAX_RANK} numbers at most")
+    if len(value) > HIGHEST_RANK:
+        _refuse(value, f"{HIGHEST_RANK} numbers at most")
     return tuple(map(_integer, value))
 
 

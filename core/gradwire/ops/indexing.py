@@ -36,7 +36,7 @@ def _numpy_take(x: Array, indices: Array, *, axis: int) -> Any:
 
 def _numpy_scatter(terms: Array, indices: Array, *, axis: int, size: int) -> Array:
     y = np.zeros((*terms.shape[:axis], size, *terms.shape[axis + 1 :]), terms.dtype)
-    places = list(np.indices(terms.shape, sparse=True))
+    places: list[Array] = list(np.indices(terms.shape, sparse=True))
     places[axis] = indices
     np.add.at(y.reshape(-1), np.ravel_multi_index(places, y.shape).ravel(), terms.ravel())
     return y

@@ -57,7 +57,7 @@ def softmax_cross_entropy(logits: Tensor, labels: Operand) -> Tensor:
     if not logits.shape or labels.shape != logits.shape[:-1] or (labels.size and not logits.size):
         raise ShapeError(
             f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}",
-            f"give class labels of shape {logits.shape[:-1]}, or probabilities of the logits' shape",
+            f"give class labels of shape {logits.shape[:-1]}, or probabilities like the logits",
         )
     return _against_classes(logits, _checked_classes(labels, logits.shape[-1]))
 

@@ -16,7 +16,7 @@ from gradwire.registry import op
 def _scan(name: str, numpy: Any, **rules: Any) -> Primitive:
     """Declare a scan. `numpy` runs forward along axis 0, on operands of the widest dtype."""
 
-    def run(*arrays: Array, axis: int, reverse: bool) -> Array:
+    def run(*arrays: Array, axis: int, reverse: bool) -> Any:
         order = slice(None, None, -1 if reverse else 1)
         wide = [np.moveaxis(x, axis, 0)[order].astype(widest(x.dtype)) for x in arrays]
         return np.moveaxis(numpy(*wide)[order], 0, axis)

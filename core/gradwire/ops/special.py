@@ -62,7 +62,9 @@ def _i1e_slope(y: Tensor, x: Tensor) -> Tensor:
 erf = _function("erf", "The error function.", "erf", lambda y, x: _bell(x), 30)
 erfc = _function("erfc", "Compute `1 - erf(x)`, accurately.", "erfc", lambda y, x: -_bell(x), 40)
 lgamma = _function("lgamma", "Compute `log(abs(gamma(x)))`.", "gammaln", lambda y, x: digamma(x))
-digamma = _function("digamma", "The derivative of `lgamma`.", "psi", lambda y, x: polygamma(1, x))
+digamma: Unary = _function(
+    "digamma", "The derivative of `lgamma`.", "psi", lambda y, x: polygamma(1, x)
+)
 bessel_i0e: Unary = _function(
     "bessel_i0e",
     "The modified Bessel function of order 0, times `exp(-abs(x))`.",

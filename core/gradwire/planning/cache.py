@@ -29,7 +29,7 @@ class Cache(Generic[Item]):
             return found[0]
 
     def put(self, key: Hashable, item: Item, weight: int = 1) -> Item:
-        """Give the item now kept under `key`, which is an earlier one if another thread was first."""
+        """Give the item now kept under `key`: an earlier one, if another thread was first."""
         with self._lock:
             if key in self._items:
                 return self._items[key][0]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gradwire.dtypes import is_inexact
-from gradwire.errors import ArgumentError, LimitError, ShapeError, brief, suggest
+from gradwire.errors import ArgumentError, ShapeError, brief, suggest
 from gradwire.graph import Graph, Spec, Tensor, current_trace, variable
-from gradwire.limits import MAX_RANK, Limits
+from gradwire.limits import Limits
 from gradwire.ops.arguments import ValueNeeded
 from gradwire.primitives.elementwise import cast
 from gradwire.primitives.movement import full_like
@@ -67,8 +67,7 @@ class Computation:
             name: program.tensor(name) for name in (last if self.outputs is None else self.outputs)
         }
         for name, y in outputs.items():
-            if y.ndim > MAX_RANK:
-                raise LimitError(f"{brief(name)} has rank {y.ndim}, past the limit of {MAX_RANK}")
+            limits.check("max_rank", f"the rank of {brief(name)} is", y.ndim, "merge some axes")
         return outputs
 
     def trace(self, limits: Limits) -> Traced:

@@ -81,7 +81,7 @@ class Program:
         with located(Origin(self._lines.get(name))):
             if isinstance(value, tuple) or callable(value):
                 raise ProgramError(
-                    f"{brief(name)} is a {'function' if callable(value) else 'tuple'}, not a tensor",
+                    f"the output {brief(name)} is a {'function' if callable(value) else 'tuple'}",
                     "call it" if callable(value) else "unpack it, as in a, b = ...",
                 )
             return checked_tensor(value)

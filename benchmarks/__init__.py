@@ -1,0 +1,1 @@
+"""Times gradwire beside its peers, in one run. See docs/performance.md."""

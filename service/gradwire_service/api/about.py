@@ -1,0 +1,77 @@
+"""Routes that describe the server."""
+
+import platform
+from importlib.metadata import version
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from gradwire.native.target import host
+from gradwire.ops.reference import describe_ops
+from gradwire_service import VERSION
+from gradwire_service.runtime import Runtime
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class OpDescription(BaseModel):
+    name: str
+    family: str
+    signature: str
+    description: str
+
+
+class OpList(BaseModel):
+    ops: list[OpDescription]
+
+
+class Info(BaseModel):
+    version: str
+    backend: str
+    device: str
+    workers: int
+    compile: str
+    versions: dict[str, str] = Field(description="Of Python and the main libraries.")
+    limits: dict[str, int | float]
+    plans: dict[str, int] = Field(description="Counts for the worker that answered.")
+
+
+def router(runtime: Runtime) -> APIRouter:
+    routes, settings = APIRouter(), runtime.settings
+    ops = OpList(ops=[OpDescription(**one._asdict()) for one in describe_ops()])
+    libraries = ("numpy", "scipy", "llvmlite", "fastapi", "pydantic")
+    versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
+
+    @routes.get("/healthz")
+    async def health() -> Health:
+        """Tell whether the server is alive."""
+        return Health()
+
+    @routes.get("/readyz")
+    async def ready() -> Health:
+        """Tell whether the server takes requests. Only a worker that does is handed connections."""
+        return Health()
+
+    @routes.get("/v1/ops")
+    async def list_ops() -> OpList:
+        """List every op with its signature and description."""
+        return ops
+
+    @routes.get("/v1/info")
+    async def info() -> Info:
+        """Give the backend, device, versions and limits."""
+        return Info(
+            version=VERSION,
+            backend=settings.backend,
+            device=f"{host().cpu}, {host().vector_bytes * 8}-bit vectors",
+            workers=settings.workers,
+            compile=settings.compile,
+            versions=versions,
+            limits={name: value for name, value in settings if name.startswith("max_")},
+            plans=runtime.plans.statistics(),
+        )
+
+    return routes

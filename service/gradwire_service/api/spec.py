@@ -1,0 +1,52 @@
+"""Gives FastAPI the routes that are served ahead of it, and finishes the OpenAPI spec."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from gradwire_service.api.access import OPEN_PATHS
+from gradwire_service.api.routes import Route
+from gradwire_service.api.schemas import ProblemDetails
+
+_PROBLEM = {
+    "description": "An error.",
+    "content": {
+        "application/problem+json": {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}
+    },
+}
+
+
+def describe(api: FastAPI, route: Route) -> None:
+    """FastAPI reads the schemas from a signature. It never gets the route's requests."""
+
+    def signature(request: Any) -> None: ...
+
+    signature.__annotations__["request"] = route.request
+    api.post(
+        route.path,
+        response_model=route.reply,
+        name=route.handler.__name__,
+        description=route.handler.__doc__,
+    )(signature)
+
+
+def openapi(api: FastAPI) -> dict[str, Any]:
+    spec = get_openapi(
+        title=api.title,
+        version=api.version,
+        description=api.description,
+        routes=api.routes,
+        separate_input_output_schemas=False,  # Such pairs make client generators drop routes.
+    )
+    schemas = spec["components"]["schemas"]
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
+    schemas["ProblemDetails"] = ProblemDetails.model_json_schema()
+    spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in spec["paths"].items():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = _PROBLEM
+            if path not in OPEN_PATHS:
+                operation["security"] = [{"key": []}]
+    return spec

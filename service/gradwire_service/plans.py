@@ -1,0 +1,99 @@
+"""A worker's plans: traced once for each computation, and compiled as `--compile` says."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from gradwire.graph import tracing
+from gradwire.limits import Limits
+from gradwire.planning.cache import Cache
+from gradwire.planning.plan import Plan
+from gradwire.programs.computation import Traced
+from gradwire_service.pool.compiler import CompilerProcess
+from gradwire_service.problems import log
+from gradwire_service.settings import Settings
+
+_NODES_PER_PLAN = 500  # A larger graph takes more of the cache.
+_MOST_WAITING = 16
+_WORTH_WAITING_SECONDS = 0.3  # Compiling first is quicker than interpreting this much work.
+
+
+class Traceable(Protocol):
+    def trace(self, limits: Limits) -> Traced: ...
+
+    def __hash__(self) -> int: ...
+
+
+class Entry:
+    def __init__(self, traced: Traced) -> None:
+        self.outputs, self.gradients = traced.outputs, traced.gradients
+        self.plan = Plan(traced.graph)
+        self.uses = 0
+        self.is_queued = False
+        self.is_settled = False  # Compiled, or left to the interpreter for good.
+        self.compiling = threading.Lock()
+
+
+class Plans:
+    def __init__(self, settings: Settings) -> None:
+        self._mode, self._limits = settings.compile, settings.limits
+        self._entries = Cache[Entry](settings.max_cached_plans)
+        self._compiler = CompilerProcess()
+        self._background = ThreadPoolExecutor(1, "compile")
+        self._room = threading.Semaphore(_MOST_WAITING)
+        self._counts = Counter[str]()
+
+    def statistics(self) -> dict[str, int]:
+        return {
+            "cached": len(self._entries),
+            **{key: self._counts[key] for key in ("compiled", "failed")},
+        }
+
+    def ready(self, key: Traceable) -> Entry | None:
+        """Give the entry if it can run with no tracing or compiling first."""
+        entry = self._entries.get(key)
+        if entry is None or entry.is_settled:
+            return entry
+        if self._must_compile(entry):
+            return None
+        self._note_use(entry)
+        return entry
+
+    def prepare(self, key: Traceable) -> Entry:
+        entry = self._entries.get(key)
+        if entry is None:
+            with tracing(self._limits):
+                entry = Entry(key.trace(self._limits))
+            entry.plan.cost.check(self._limits)
+            entry.is_settled = self._mode == "never"
+            entry = self._entries.put(key, entry, 1 + entry.plan.cost.nodes // _NODES_PER_PLAN)
+        if self._must_compile(entry):
+            self._compile(entry)
+        self._note_use(entry)
+        return entry
+
+    def _must_compile(self, entry: Entry) -> bool:
+        return self._mode == "always" or entry.plan.cost.native_seconds * 4 > _WORTH_WAITING_SECONDS
+
+    def _note_use(self, entry: Entry) -> None:
+        """A program that comes only once is not worth compiling."""
+        entry.uses += 1
+        wanted = entry.uses > 1 and not (entry.is_settled or entry.is_queued)
+        if wanted and self._room.acquire(blocking=False):
+            entry.is_queued = True
+            self._background.submit(self._compile, entry).add_done_callback(
+                lambda _: self._room.release()
+            )
+
+    def _compile(self, entry: Entry) -> None:
+        with entry.compiling:
+            if entry.is_settled:
+                return
+            try:
+                entry.plan.compile(self._compiler)
+                self._counts["compiled"] += entry.plan.is_compiled
+            except Exception:
+                log.exception("a plan could not be compiled, and stays interpreted")
+                self._counts["failed"] += 1
+            entry.is_settled = True

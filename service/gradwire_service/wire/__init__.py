@@ -1,0 +1,1 @@
+"""Tensors on the wire: from body bytes to arrays, and back."""

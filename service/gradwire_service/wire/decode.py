@@ -1,0 +1,208 @@
+"""From a body to a checked request, and from its tensors to arrays."""
+
+import binascii
+import itertools
+import math
+import struct
+from typing import Any, TypeVar
+
+import numpy as np
+import pybase64
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gradwire.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, Shape, real_dtype
+from gradwire.errors import LimitError, brief, suggest
+from gradwire.planning.cache import Cache
+from gradwire_service.problems import InvalidField, InvalidTensor, NotJson
+from gradwire_service.settings import Settings
+from gradwire_service.wire import plain
+from gradwire_service.wire.native import Codec
+from gradwire_service.wire.scanner import PADDING, SPAN_WORDS, TEXT
+from gradwire_service.wire.tensors import Span, WireTensor
+
+Request = TypeVar("Request", bound=BaseModel)
+_SPAN = struct.Struct(f"{SPAN_WORDS}q")
+_CACHED_ENVELOPE_BYTES = 2 << 20
+
+
+def _field_problem(model: type[BaseModel], error: ErrorDetails) -> InvalidField | InvalidTensor:
+    place = ".".join(str(part)[:60] for part in error["loc"])
+    if not place:
+        problem = error["msg"].removeprefix("Value error, ")
+        return InvalidField(
+            "the body is not a JSON object" if error["type"] == "model_type" else problem
+        )
+    if error["type"] == "extra_forbidden":
+        fix = suggest(place, model.model_fields) if len(error["loc"]) == 1 else "leave it out"
+        return InvalidField(f"there is no field {brief(place)}", fix)
+    if error["type"] == "missing":
+        return InvalidField(f"the field {brief(place)} is missing", "add it")
+    if error["type"] == "value_error":
+        return InvalidField(f"{place}: {error['msg'].removeprefix('Value error, ')}")
+    found = (
+        "a long list or object"
+        if isinstance(error["input"], list | dict)
+        else brief(error["input"])
+    )
+    return InvalidField(
+        f"the field {brief(place)} is {found}", error["msg"].replace("Input", "it", 1)
+    )
+
+
+class Numbers:
+    """Reads the tensors of one body."""
+
+    def __init__(self, decoder: "Decoder", body: bytes, spans: bytes) -> None:
+        self._codec, self._limits = decoder.codec, decoder.settings.limits
+        self._body, self._spans = body, spans
+        self._arrays: dict[WireTensor, Array] = {}
+
+    def read(self, name: str, tensor: WireTensor, default: DType | None = None) -> Array:
+        """`default` is for a tensor that names no dtype."""
+        array = self._arrays.get(tensor)
+        if array is None:
+            try:
+                array = self._arrays[tensor] = self._read(tensor, tensor.dtype or default)
+            except (InvalidTensor, LimitError) as error:
+                error.problem = f"tensor {brief(name)}: {error.problem}"
+                raise
+        return array
+
+    def _read(self, tensor: WireTensor, dtype: DType | None) -> Array:
+        content, numbers = tensor.content, None
+        if type(content) is Span:
+            start, end, rank, *sizes = _SPAN.unpack_from(self._spans, content.number * _SPAN.size)
+            if tensor.is_b64 and rank == TEXT:
+                numbers = _from_base64(
+                    memoryview(self._body)[start + 1 : end - 1], dtype or FLOAT32
+                )
+            elif not tensor.is_b64 and rank > 0 and math.prod(sizes[:rank]) < end - start:
+                numbers = self._read_natively(
+                    start, end, sizes[:rank], real_dtype(dtype or FLOAT32)
+                )
+            if numbers is None:
+                content = plain.parse_json(self._body[start:end], start=start)
+        if numbers is None and tensor.is_b64:
+            numbers = _from_base64(content, dtype or FLOAT32) if isinstance(content, str) else None
+            if numbers is None:
+                raise InvalidTensor(
+                    '"b64" is not base64 text', "encode the little-endian bytes, with padding"
+                )
+        if numbers is None:
+            items, shape = plain.flatten(content)
+            self._check_rank(shape)
+            if dtype is None and items and all(type(item) is bool for item in items):
+                dtype = BOOL
+            numbers = plain.convert(
+                items, shape, real_dtype(dtype or FLOAT32), dtype is not None
+            ).reshape(shape)
+        if tensor.shape is None and (dtype is None or dtype.kind != "c"):
+            self._check_rank(numbers.shape)
+            return numbers
+        return self._shaped(numbers, tensor.shape, dtype or FLOAT32)
+
+    def _check_rank(self, shape: Shape) -> None:
+        self._limits.check("max_rank", "its rank is", len(shape), "merge some axes")
+
+    def _read_natively(self, start: int, end: int, shape: list[int], dtype: DType) -> Array | None:
+        codec = self._codec
+        if dtype is FLOAT32:
+            array = np.empty(shape, dtype)
+            return array if codec.read_float32(self._body, start, end, array) else None
+        wide = np.empty(shape, FLOAT64 if dtype.kind == "f" else INT64)
+        read = codec.read_float64 if dtype.kind == "f" else codec.read_int64
+        if not read(self._body, start, end, wide):
+            return None
+        if dtype == wide.dtype:
+            return wide
+        with np.errstate(over="ignore"):
+            array = wide.astype(dtype)
+        changed = array != wide
+        if (
+            dtype == FLOAT16
+        ):  # Only an overflow, or a number halfway between two, needs a second look.
+            changed &= np.isinf(array) | (wide.view(INT64) << 23 == 0)
+        return None if changed.any() else array
+
+    def _shaped(self, numbers: Array, shape: Shape | None, dtype: DType) -> Array:
+        parts = 2 if dtype.kind == "c" else 1
+        if shape is None:  # Complex parts are interleaved along the last axis.
+            shape = (*numbers.shape[:-1], numbers.shape[-1] // 2) if numbers.shape else ()
+        self._check_rank(shape)
+        if numbers.size != math.prod(shape) * parts:
+            note = ", a real and an imaginary part for each element" if parts == 2 else ""
+            raise InvalidTensor(
+                f"it has {numbers.size} numbers, "
+                f"but the shape {list(shape)} needs {math.prod(shape) * parts}{note}",
+                "correct the shape or the data",
+            )
+        if numbers.ndim > 1 and parts == 1 and numbers.shape != shape and numbers.size:
+            raise InvalidTensor(
+                f"its data is nested as {list(numbers.shape)}, but its shape is {list(shape)}",
+                "make them agree, or send the data flat",
+            )
+        if math.prod(filter(None, shape)) >= 1 << 58:
+            raise LimitError(
+                f"the shape {list(shape)} has sizes too large to index", "use smaller ones"
+            )
+        return (numbers.reshape(-1).view(dtype) if parts == 2 else numbers).reshape(shape)
+
+
+def _from_base64(text: str | memoryview, dtype: DType) -> Array | None:
+    try:
+        content = pybase64.b64decode(text, validate=True)
+    except (binascii.Error, ValueError):
+        return None
+    if len(content) % dtype.itemsize:
+        raise InvalidTensor(
+            f"its {len(content)} bytes are not a whole number of {dtype} elements",
+            f"send {dtype.itemsize} bytes for each, or name the right dtype",
+        )
+    if dtype == BOOL and (wrong := np.flatnonzero(np.frombuffer(content, np.uint8) > 1)).size:
+        raise InvalidTensor(
+            f"position {wrong[0]} is the byte {content[wrong[0]]}", "send 0 or 1 for a bool"
+        )
+    return np.frombuffer(content, real_dtype(dtype))
+
+
+class Decoder:
+    def __init__(self, settings: Settings, codec: Codec) -> None:
+        self.settings, self.codec = settings, codec
+        # Callers repeat a request with new numbers, so its envelope is checked only once.
+        self._requests = Cache[Any](_CACHED_ENVELOPE_BYTES)
+
+    def decode(self, model: type[Request], body: bytes) -> tuple[Request, Numbers]:
+        """`body` ends in PADDING."""
+        scanned = self.codec.scan(body, self.settings.max_json_depth)
+        if type(scanned) is int:
+            raise LimitError(
+                f"the JSON is nested past the limit of {self.settings.max_json_depth} levels",
+                "flatten it, or raise the setting max_json_depth",
+            )
+        if scanned is not None:
+            envelope, spans = scanned
+            request = self._requests.get((model, envelope)) or self._check_envelope(model, envelope)
+            if request is not None:
+                return request, Numbers(self, body, spans)
+        return self.decode_plainly(model, body)
+
+    def _check_envelope(self, model: type[Request], envelope: bytes) -> Request | None:
+        """Give None if anything is amiss, for the plain decoder to say what."""
+        numbers, tensors = itertools.count(), list[WireTensor]()
+        try:
+            fields = plain.parse_json(envelope, lambda _: Span(next(numbers)))
+            request = model.model_validate(fields, context=tensors)
+        except (NotJson, ValidationError):
+            return None
+        if sum(type(tensor.content) is Span for tensor in tensors) != next(numbers):
+            return None
+        self._requests.put((model, envelope), request, len(envelope) + 1024)
+        return request
+
+    def decode_plainly(self, model: type[Request], body: bytes) -> tuple[Request, Numbers]:
+        try:
+            request = model.model_validate(plain.parse_json(body[: -len(PADDING)]), context=[])
+        except ValidationError as error:
+            raise _field_problem(model, error.errors(include_url=False)[0]) from None
+        return request, Numbers(self, body, b"")
