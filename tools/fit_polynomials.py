@@ -28,8 +28,8 @@ def odd(function: Callable[[Any], Any], high: float) -> Fit:
 
 
 def scaled_erfc(t: Any) -> Any:
-    a = 2 * (1 + t) / (1 - t)
-    return mp.erfc(a) * mp.exp(a * a) * (a + 2)
+    a = 2.5 * (1 + t) / (1 - t)
+    return mp.erfc(a) * mp.exp(a * a) * (a + 2.5)
 
 
 def fits(bits: int) -> dict[str, Fit]:
@@ -45,7 +45,9 @@ def fits(bits: int) -> dict[str, Fit]:
         "asin": odd(mp.asin, 0.5),
         "erf_near": Fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: 1, 0, 1),
         "erf_far": Fit(lambda u: mp.log(mp.erfc(u + 2)), lambda u: mp.erfc(u + 2), -1, erf_end - 2),
-        "erfc": Fit(scaled_erfc, lambda t: 1 / scaled_erfc(t), -1, (erfc_end - 2) / (erfc_end + 2)),
+        "erfc": Fit(
+            scaled_erfc, lambda t: 1 / scaled_erfc(t), -1, (erfc_end - 2.5) / (erfc_end + 2.5)
+        ),
     }
 
 

@@ -30,7 +30,6 @@ class Entry:
         self.outputs, self.gradients = traced.outputs, traced.gradients
         self.plan = Plan(traced.graph)
         self.uses = 0
-        self.is_queued = False
         self.is_settled = False  # Compiled, or left to the interpreter for good.
         self.compiling = threading.Lock()
 
@@ -41,14 +40,12 @@ class Plans:
         self._entries = Cache[Entry](settings.max_cached_plans)
         self._compiler = CompilerProcess()
         self._background = ThreadPoolExecutor(1, "compile")
-        self._room = threading.Semaphore(_MOST_WAITING)
+        self._waiting: set[Entry] = set()
         self._counts = Counter[str]()
 
     def statistics(self) -> dict[str, int]:
-        return {
-            "cached": len(self._entries),
-            **{key: self._counts[key] for key in ("compiled", "failed")},
-        }
+        counts = {key: self._counts[key] for key in ("compiled", "failed")}
+        return {"cached": len(self._entries), "waiting": len(self._waiting), **counts}
 
     def ready(self, key: Traceable) -> Entry | None:
         """Give the entry if it can run with no tracing or compiling first."""
@@ -79,12 +76,15 @@ class Plans:
     def _note_use(self, entry: Entry) -> None:
         """A program that comes only once is not worth compiling."""
         entry.uses += 1
-        wanted = entry.uses > 1 and not (entry.is_settled or entry.is_queued)
-        if wanted and self._room.acquire(blocking=False):
-            entry.is_queued = True
-            self._background.submit(self._compile, entry).add_done_callback(
-                lambda _: self._room.release()
-            )
+        if (
+            entry.uses > 1
+            and not entry.is_settled
+            and entry not in self._waiting
+            and len(self._waiting) < _MOST_WAITING
+        ):
+            self._waiting.add(entry)
+            job = self._background.submit(self._compile, entry)
+            job.add_done_callback(lambda _: self._waiting.discard(entry))
 
     def _compile(self, entry: Entry) -> None:
         with entry.compiling:

@@ -45,7 +45,7 @@ def compile_schedule(schedule: Schedule, target: Target) -> ObjectCode:
     for stage in schedule.stages:
         with entry.loop(stage.turns) as turn:
             for kernel in stage.kernels:
-                frame = Frame.for_kernel(module, kernel, schedule.buffers)
+                frame = Frame(module, kernel, schedule.buffers)
                 (emit_product if kernel.product else emit_loops)(frame, kernel)
                 scratch_bytes = max(scratch_bytes, frame.scratch_bytes)
                 pointers = [places[number] for number in frame.parameters]

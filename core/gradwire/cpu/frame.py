@@ -39,23 +39,20 @@ class Point:
 
 
 class Frame:
-    def __init__(self, module: Module, dtypes: Mapping[int, DType]) -> None:
-        self.parameters = list(dtypes)
-        self.function = Function(
-            module, [I64, POINTER, POINTER] + [POINTER] * len(dtypes), I32, True
-        )
+    def __init__(self, module: Module, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
+        numbers = (access.buffer for access in kernel.accesses() if access.buffer != NO_BUFFER)
+        self.parameters = list(dict.fromkeys(numbers))
+        types = [I64, POINTER, POINTER] + [POINTER] * len(self.parameters)
+        self.function = Function(module, types, I32, disjoint=True)
         self._turn, self._stop, self._scratch, *pointers = self.function.parameters
         self._buffers = {
-            n: (pointer, dtypes[n]) for n, pointer in zip(dtypes, pointers, strict=True)
+            number: (pointer, buffers[number].dtype)
+            for number, pointer in zip(self.parameters, pointers, strict=True)
         }
+        self._sizes = {number: buffers[number].size for number in self.parameters}
         self.target = module.target
         self.scratch_bytes = 0
         self.fault = Variable(self.function.constant(BIT, 0))
-
-    @classmethod
-    def for_kernel(cls, module: Module, kernel: Kernel, buffers: Sequence[Buffer]) -> "Frame":
-        numbers = (access.buffer for access in kernel.accesses() if access.buffer != NO_BUFFER)
-        return cls(module, {number: buffers[number].dtype for number in numbers})
 
     def finish(self) -> str:
         self.poll()
@@ -136,9 +133,18 @@ class Frame:
         elif stride == 0:
             value = address.load(type)
         else:
-            first = min(0, stride * (lanes - 1))
+            # Where the buffer is made of whole groups, their members can share one load.
+            measures = (
+                self._sizes.get(access.buffer, 1),
+                *access.strides,
+                access.step,
+                access.advance,
+            )
+            grouped = stride > 1 and all(n % stride == 0 for n in measures)
+            first = -(access.offset % stride) if grouped else min(0, stride * (lanes - 1))
             picks = [lane * stride - first for lane in range(lanes)]
             low, high = sorted((picks[0], picks[point.active - 1]))
+            low, high = (0, stride * point.active - 1) if grouped else (low, high)
             width = 1 << (abs(stride) * lanes - 1).bit_length()
             mask = self._mask([low <= place <= high for place in range(width)])
             value = address.offset(first, type).load(type, width, mask)

@@ -12,6 +12,7 @@ from gradwire.native.builder import Variable
 from gradwire.native.values import BIT, U8, Value
 
 _UNROLL = 4  # Independent accumulators, to hide the latency of combining.
+_WORTH_UNROLLING = 1024
 _MOST_COLUMNS_IN_MEMORY = 1 << 16
 
 
@@ -122,7 +123,9 @@ class _Loops:
         elif self.axis is not None and (found := _transposable(kernel, self.axis)):
             self.emit_transposing(self.axis, *found)
         else:
-            for point in self.points(self.kept, Point(), self.work):
+            # A long formula is one chain of steps. Two side by side keep the processor busy.
+            unroll = 2 if 25 <= weight(kernel) <= 80 and kernel.size >= _WORTH_UNROLLING else 1
+            for point in self.points(self.kept, Point(), self.work, unroll):
                 values = evaluate(self.frame, kernel, point)
                 for store in kernel.stores:
                     if store.combine == "scatter":

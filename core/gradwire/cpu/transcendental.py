@@ -28,7 +28,7 @@ def _fraction_bits(x: Value) -> int:
 
 def _polynomial(name: str, x: Value) -> Value:
     coefficients = POLYNOMIALS[name, x.type.bits]
-    if len(coefficients) < 9:
+    if len(coefficients) < 12:
         return _horner(coefficients, x)
     square = x * x  # Two short chains run faster than one long one.
     return _horner(coefficients[1::2], square).fma(x, _horner(coefficients[::2], square))
@@ -81,18 +81,29 @@ def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value, Value]
     return (r * r).fma(_polynomial("exp", r), r), whole, n
 
 
-def exp(x: Value, low: Value | None = None) -> Value:
-    q, whole, n = _exp_parts(x.at_least(_pick(x, -104, -746)).at_most(_pick(x, 89, 710)), low)
-    function, y = x.function, q + 1
-    if function.module.target.vector_bytes == 64 and y.lanes * y.type.bits == 512:
-        name = f"llvm.x86.avx512.mask.scalef.{'ps' if y.type == F32 else 'pd'}.512"
-        every, current_rounding = (
-            function.constant(U16 if y.type == F32 else U8, -1),
-            function.constant(I32, 4),
-        )
-        return function.call(name, y.type, y, whole, y, every, current_rounding, lanes=y.lanes)
+def _scale_in_one_step(y: Value, power: Value) -> Value:
+    """Give `y * 2 ** power` with AVX-512's instruction for it."""
+    function, half = y.function, y.lanes // 2
+    if y.lanes * y.type.bits > 512:
+        parts = (range(half), range(half, y.lanes))
+        low, high = (_scale_in_one_step(y.shuffle(part), power.shuffle(part)) for part in parts)
+        return low.shuffle(range(y.lanes), high)
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if y.type == F32 else 'pd'}.512"
+    every_lane = function.constant(U16 if y.type == F32 else U8, -1)
+    usual_rounding = function.constant(I32, 4)
+    return function.call(name, y.type, y, power, y, every_lane, usual_rounding, lanes=y.lanes)
+
+
+def _scaled(y: Value, whole: Value, n: Value) -> Value:
+    if y.function.module.target.vector_bytes == 64 and y.lanes * y.type.bits >= 512:
+        return _scale_in_one_step(y, whole)
     half = n >> 1  # In two steps, to reach subnormal numbers and overflow rightly.
     return y * _power_of_two(half, y) * _power_of_two(n - half, y)
+
+
+def exp(x: Value, low: Value | None = None) -> Value:
+    q, whole, n = _exp_parts(x.at_least(_pick(x, -104, -746)).at_most(_pick(x, 89, 710)), low)
+    return _scaled(q + 1, whole, n)
 
 
 def _moderate_expm1(x: Value) -> Value:
@@ -182,7 +193,7 @@ def _circle(name: str) -> Callable[[Value], Value]:
 
 def _from_right_angles(count: int, angle: Value) -> Value:
     high, low, _ = _HALF_PI[angle.type.bits]
-    return count * high - (angle - count * low)
+    return (count * high - angle) + count * low
 
 
 def atan2(y: Value, x: Value) -> Value:
@@ -232,7 +243,7 @@ def cosh(x: Value) -> Value:
 
 def _inverse_hyperbolic(x: Value, excess: Value) -> Value:
     """Give log(1 + excess), or log(2x) where x is so large that the two are equal."""
-    is_huge = x > 2.0**28
+    is_huge = x > 2.0**60
     return log1p(is_huge.choose(x, excess)) + is_huge.choose(x.like(math.log(2)), 0)
 
 
@@ -260,9 +271,13 @@ def erf(x: Value) -> Value:
 
 def erfc(x: Value) -> Value:
     a = abs(x).at_most(_pick(x, 10.5, 28))
-    inverse, square = 1 / (a + 2), a * a
-    scaled = _polynomial("erfc", (a - 2) * inverse) * inverse
-    y = exp(-square, -a.fma(a, -square)) * scaled
+    inverse = 1 / (a + 2.5)
+    factor = _polynomial("erfc", (a - 2.5) * inverse) * inverse
+    # exp(-a * a), with the square never rounded before its large part has been taken off.
+    whole, n = _nearest_multiple(a * a, -1 / math.log(2))
+    ln2_high, ln2_low = _LN2[x.type.bits]
+    r = whole.fma(-ln2_low, (-a).fma(a, whole * -ln2_high))
+    y = _scaled(factor.fma((r * r).fma(_polynomial("exp", r), r), factor), whole, n)
     return (x < 0).choose(2 - y, y)
 
 

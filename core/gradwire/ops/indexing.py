@@ -12,7 +12,7 @@ from gradwire.graph import Primitive, Spec, Tensor
 from gradwire.ops.choosing import where
 from gradwire.ops.shapes import check_sizes
 from gradwire.primitives.elementwise import cast, require
-from gradwire.primitives.movement import LONG_SUM, broadcast, positions, reshape, take_range
+from gradwire.primitives.movement import LONG_SUM, broadcast, full, positions, reshape, take_range
 from gradwire.primitives.operands import as_tensor, check_axis
 from gradwire.primitives.rules import multilinear, next_axis, resized
 from gradwire.registry import op
@@ -125,9 +125,11 @@ def unsorted_segment_sum(data: Tensor, segment_ids: Tensor, num_segments: int) -
     )
     row = data.shape[ids.ndim :]
     terms = reshape(cast(data, INT64) if data.dtype == BOOL else data, [ids.size, math.prod(row)])
-    # Dropped rows go to one more segment, which is cut off.
-    ids = broadcast(reshape(where(ids < 0, size, ids), [ids.size, 1]), terms.shape)
-    return reshape(take_range(_scatter(terms, ids, 0, size + 1), 0, range(size)), (size, *row))
+    if size == 0:
+        return full((0, *row), 0, terms.dtype)
+    ids = reshape(ids, [ids.size, 1])
+    places = broadcast(where(ids < 0, 0, ids), terms.shape)
+    return reshape(_scatter(where(ids < 0, 0, terms), places, 0, size), (size, *row))
 
 
 def _whole(value: Any) -> int:

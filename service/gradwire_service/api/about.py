@@ -1,16 +1,19 @@
 """Routes that describe the server."""
 
+import functools
 import platform
 from importlib.metadata import version
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from gradwire.native.target import host
 from gradwire.ops.reference import describe_ops
 from gradwire_service import VERSION
 from gradwire_service.runtime import Runtime
+
+routes = APIRouter()
 
 
 class Health(BaseModel):
@@ -39,39 +42,42 @@ class Info(BaseModel):
     plans: dict[str, int] = Field(description="Counts for the worker that answered.")
 
 
-def router(runtime: Runtime) -> APIRouter:
-    routes, settings = APIRouter(), runtime.settings
-    ops = OpList(ops=[OpDescription(**one._asdict()) for one in describe_ops()])
+@functools.cache
+def _versions() -> dict[str, str]:
     libraries = ("numpy", "scipy", "llvmlite", "fastapi", "pydantic")
-    versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
+    return {"python": platform.python_version(), **{name: version(name) for name in libraries}}
 
-    @routes.get("/healthz")
-    async def health() -> Health:
-        """Tell whether the server is alive."""
-        return Health()
 
-    @routes.get("/readyz")
-    async def ready() -> Health:
-        """Tell whether the server takes requests. Only a worker that does is handed connections."""
-        return Health()
+@routes.get("/healthz")
+async def health() -> Health:
+    """Tell whether the server is alive."""
+    return Health()
 
-    @routes.get("/v1/ops")
-    async def list_ops() -> OpList:
-        """List every op with its signature and description."""
-        return ops
 
-    @routes.get("/v1/info")
-    async def info() -> Info:
-        """Give the backend, device, versions and limits."""
-        return Info(
-            version=VERSION,
-            backend=settings.backend,
-            device=f"{host().cpu}, {host().vector_bytes * 8}-bit vectors",
-            workers=settings.workers,
-            compile=settings.compile,
-            versions=versions,
-            limits={name: value for name, value in settings if name.startswith("max_")},
-            plans=runtime.plans.statistics(),
-        )
+@routes.get("/readyz")
+async def ready() -> Health:
+    """Tell whether the server takes requests. Only a worker that does is handed connections."""
+    return Health()
 
-    return routes
+
+@routes.get("/v1/ops")
+async def list_ops() -> OpList:
+    """List every op with its signature and description."""
+    return OpList(ops=[OpDescription(**one._asdict()) for one in describe_ops()])
+
+
+@routes.get("/v1/info")
+async def info(request: Request) -> Info:
+    """Give the backend, device, versions and limits."""
+    runtime: Runtime = request.app.state.runtime
+    settings = runtime.settings
+    return Info(
+        version=VERSION,
+        backend=settings.backend,
+        device=f"{host().cpu}, {host().vector_bytes * 8}-bit vectors",
+        workers=settings.workers,
+        compile=settings.compile,
+        versions=_versions(),
+        limits={name: value for name, value in settings if name.startswith("max_")},
+        plans=runtime.plans.statistics(),
+    )

@@ -43,8 +43,9 @@ class _Exchange:
 
 
 class App:
-    def __init__(self, runtime: Runtime, api: FastAPI) -> None:
-        self._runtime, self.api = runtime, api
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._api = runtime, create_api()
+        self._api.state.runtime = runtime
         self._routes = {route.path: route for route in ROUTES}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +54,7 @@ class App:
             check_access(self._runtime.settings, scope["path"], headers)
             route = self._routes.get(scope["path"]) if scope["method"] == "POST" else None
             if route is None:
-                return await self.api(scope, receive, send)
+                return await self._api(scope, receive, send)
             exchange = _Exchange(self._runtime, route, await self._read_body(headers, receive))
             try:
                 reply = exchange.answer()
@@ -97,7 +98,7 @@ async def _routing_problem(request: Request, error: Exception) -> Response:
     return Response(reply.body, reply.status, error.headers, "application/problem+json")
 
 
-def create_app(runtime: Runtime) -> App:
+def create_api() -> FastAPI:
     api = FastAPI(
         title="gradwire",
         version=VERSION,
@@ -110,6 +111,6 @@ def create_app(runtime: Runtime) -> App:
     )
     for route in ROUTES:
         spec.describe(api, route)
-    api.include_router(about.router(runtime))
+    api.include_router(about.routes)
     api.openapi = functools.cache(lambda: spec.openapi(api))  # type: ignore[method-assign]
-    return App(runtime, api)
+    return api

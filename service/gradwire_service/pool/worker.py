@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 
-from gradwire_service.api.app import create_app
+from gradwire_service.api.app import App
 from gradwire_service.pool import children
 from gradwire_service.pool.supervisor import HEARTBEAT_SECONDS
 from gradwire_service.runtime import Runtime
@@ -58,7 +58,7 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="gradwire: %(message)s")
     sys.setswitchinterval(0.001)  # How long a busy compute thread may keep the loop waiting.
     config = uvicorn.Config(
-        create_app(Runtime(settings)),
+        App(Runtime(settings)),
         loop="uvloop",
         http="httptools",
         ws="none",

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def _write(value: Any, pieces: list[Piece], as_b64: bool, codec: Codec) -> None:
     elif type(value) is dict and value:
         separator = b"{"
         for key, item in value.items():
-            pieces += separator, orjson.dumps(key), b":"
+            pieces += separator, encode_basestring_ascii(key).encode(), b":"
             _write(item, pieces, as_b64, codec)
             separator = b","
         pieces.append(b"}")

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test lint generate bench
+
+serve: .venv/.installed
+	$(BIN)/gradwire serve $(ARGS)
+
+test: .venv/.installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The OpenAPI spec and the reference pages.
+generate: .venv/.installed
+	$(BIN)/python -m tools.generate
+
+bench: .venv/.installed-bench
+	$(BIN)/python -m benchmarks.programs
+	$(BIN)/python -m benchmarks.ops
+	benchmarks/peers/setup.sh hand_torch tesseract
+	$(BIN)/python -m benchmarks.serving
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	touch $@

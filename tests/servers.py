@@ -1,0 +1,86 @@
+"""Starts real servers on loopback, and ends them by their process ids."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+COMMAND = [str(Path(sys.executable).with_name("gradwire")), "serve"]
+ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if not name.startswith("GRADWIRE_")
+}
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Server:
+    process: psutil.Popen
+    folder: Path
+    url: str = ""
+    client: httpx.Client | None = None
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def workers(self):
+        return self.process.children()
+
+    def compute(self, program, **fields):
+        return self.client.post("/v1/compute", json={"program": program, **fields})
+
+    def plans(self):
+        return self.client.get("/v1/info").json()["plans"]
+
+
+@contextlib.contextmanager
+def serving(*flags, command=COMMAND, **environment):
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
+        defaults = {"GRADWIRE_PORT": "0", "GRADWIRE_WORKERS": "1"}
+        process = psutil.Popen(
+            [*command, *map(str, flags)],
+            env=ENVIRONMENT | defaults | environment,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stderr=log,
+        )
+        server = Server(process, Path(folder))
+        try:
+            wait_for(lambda: "ready on" in server.log() or process.poll() is not None)
+            assert process.poll() is None, server.log()
+            server.url = re.search(r"ready on (\S+)", server.log())[1]
+            with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as server.client:
+                yield server
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                process.wait(90)
+
+
+def check_readme_call(server):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    command, reply = re.search(r"```sh\n(curl .*?)```\s*```json\n(.*?)```", readme, re.S).groups()
+    command = command.replace("http://127.0.0.1:8000", server.url)
+    assert json.loads(subprocess.check_output(command, shell=True)) == json.loads(reply)
