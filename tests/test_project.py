@@ -17,7 +17,7 @@ def test_generated_files_are_current():
 
 
 @pytest.mark.skipif(
-    not os.environ.get("CI"), reason="installs every dependency afresh; set CI=true"
+    not os.environ.get("CI"), reason="installs everything afresh; set CI=true"
 )
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_server_answers(source, tmp_path):
