@@ -16,9 +16,7 @@ def test_generated_files_are_current():
     assert stale == [], "run `make generate`"
 
 
-@pytest.mark.skipif(
-    not os.environ.get("CI"), reason="installs everything afresh; set CI=true"
-)
+@pytest.mark.skipif(not os.environ.get("CI"), reason="installs everything afresh; set CI=true")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_server_answers(source, tmp_path):
     requirement = f"git+{ROOT.as_uri()}"

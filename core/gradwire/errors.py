@@ -44,6 +44,10 @@ class ShapeError(GradwireError, ValueError):
     code = "invalid_shape"
 
 
+class RowsCrossed(ShapeError):
+    """A column of rows has met a row of rows, which pairs every row with every other."""
+
+
 class DTypeError(GradwireError, TypeError):
     code = "invalid_dtype"
 
@@ -56,6 +60,16 @@ class DataError(GradwireError, ValueError):
     """A fault that only the numbers show, such as an index out of range."""
 
     code = "invalid_data"
+
+
+class DivergedError(GradwireError, ArithmeticError):
+    code = "diverged"
+
+    def __init__(self, step: int, sign: str) -> None:
+        super().__init__(
+            f"training diverged at step {step}: {sign}",
+            "lower the learning rate, set clip_norm, or look for NaN and huge values in the data",
+        )
 
 
 class LimitError(GradwireError):

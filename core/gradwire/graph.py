@@ -162,6 +162,7 @@ class Trace:
         self.limits = limits
         self.nodes: dict[Hashable, Tensor] = {}
         self.values: dict[Tensor, int] = {}  # Integer scalar inputs that may serve as sizes.
+        self.rows: int | None = None  # Set while a loss is read. See check_rows_do_not_cross.
         self.origin = Origin()
         self.steps = 0
 

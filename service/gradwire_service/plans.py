@@ -3,13 +3,11 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any
 
-from gradwire.graph import tracing
 from gradwire.limits import Limits
 from gradwire.planning.cache import Cache
-from gradwire.planning.plan import Plan
-from gradwire.programs.computation import Traced
+from gradwire.programs.runner import Entry, Traceable
 from gradwire_service.pool.compiler import CompilerProcess
 from gradwire_service.problems import log
 from gradwire_service.settings import Settings
@@ -19,16 +17,9 @@ _MOST_WAITING = 16
 _WORTH_WAITING_SECONDS = 0.3  # Compiling first is quicker than interpreting this much work.
 
 
-class Traceable(Protocol):
-    def trace(self, limits: Limits) -> Traced: ...
-
-    def __hash__(self) -> int: ...
-
-
-class Entry:
-    def __init__(self, traced: Traced) -> None:
-        self.outputs, self.gradients = traced.outputs, traced.gradients
-        self.plan = Plan(traced.graph)
+class _Kept(Entry):
+    def __init__(self, key: Traceable, limits: Limits) -> None:
+        super().__init__(key, limits)
         self.uses = 0
         self.is_settled = False  # Compiled, or left to the interpreter for good.
         self.compiling = threading.Lock()
@@ -37,17 +28,18 @@ class Entry:
 class Plans:
     def __init__(self, settings: Settings) -> None:
         self._mode, self._limits = settings.compile, settings.limits
-        self._entries = Cache[Entry](settings.max_cached_plans)
+        self._entries = Cache[_Kept](settings.max_cached_plans)
+        self.facts = Cache[Any](settings.max_cached_plans)
         self._compiler = CompilerProcess()
         self._background = ThreadPoolExecutor(1, "compile")
-        self._waiting: set[Entry] = set()
+        self._waiting: set[_Kept] = set()
         self._counts = Counter[str]()
 
     def statistics(self) -> dict[str, int]:
         counts = {key: self._counts[key] for key in ("compiled", "failed")}
         return {"cached": len(self._entries), "waiting": len(self._waiting), **counts}
 
-    def ready(self, key: Traceable) -> Entry | None:
+    def ready(self, key: Traceable) -> _Kept | None:
         """Give the entry if it can run with no tracing or compiling first."""
         entry = self._entries.get(key)
         if entry is None or entry.is_settled:
@@ -57,23 +49,21 @@ class Plans:
         self._note_use(entry)
         return entry
 
-    def prepare(self, key: Traceable) -> Entry:
+    def prepare(self, key: Traceable, compiled: bool) -> _Kept:
         entry = self._entries.get(key)
         if entry is None:
-            with tracing(self._limits):
-                entry = Entry(key.trace(self._limits))
-            entry.plan.cost.check(self._limits)
+            entry = _Kept(key, self._limits)
             entry.is_settled = self._mode == "never"
             entry = self._entries.put(key, entry, 1 + entry.plan.cost.nodes // _NODES_PER_PLAN)
-        if self._must_compile(entry):
+        if compiled or self._must_compile(entry):
             self._compile(entry)
         self._note_use(entry)
         return entry
 
-    def _must_compile(self, entry: Entry) -> bool:
+    def _must_compile(self, entry: _Kept) -> bool:
         return self._mode == "always" or entry.plan.cost.native_seconds * 4 > _WORTH_WAITING_SECONDS
 
-    def _note_use(self, entry: Entry) -> None:
+    def _note_use(self, entry: _Kept) -> None:
         """A program that comes only once is not worth compiling."""
         entry.uses += 1
         if (
@@ -86,7 +76,7 @@ class Plans:
             job = self._background.submit(self._compile, entry)
             job.add_done_callback(lambda _: self._waiting.discard(entry))
 
-    def _compile(self, entry: Entry) -> None:
+    def _compile(self, entry: _Kept) -> None:
         with entry.compiling:
             if entry.is_settled:
                 return

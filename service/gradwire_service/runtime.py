@@ -1,11 +1,9 @@
 """What a worker keeps between requests, and what a handler gets for one request."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
 
-from gradwire.dtypes import Array
-from gradwire.planning.interpreter import StopFlag
-from gradwire_service.plans import Entry, Plans, Traceable
+from gradwire.programs.runner import Entry, Fact, Runner, Traceable
+from gradwire_service.plans import Plans
 from gradwire_service.pool.threads import Threads
 from gradwire_service.settings import Settings
 from gradwire_service.wire.decode import Decoder, Numbers
@@ -29,32 +27,32 @@ class NeedsThread(Exception):
     """The handler has met work too long for the event loop, and will be run again on a thread."""
 
 
-class Call:
-    """One request. It is on the event loop until it has a stop flag."""
+class Call(Runner):
+    """One request's runner. It is on the event loop until it has a stop flag."""
 
     def __init__(self, runtime: Runtime, numbers: Numbers) -> None:
         self.runtime, self.read = runtime, numbers.read
-        self.stop: StopFlag | None = None
+        self.limits, self._known = runtime.settings.limits, runtime.plans.facts
 
     def leave_loop(self) -> None:
         if self.stop is None:
             raise NeedsThread
 
-    def entry(self, key: Traceable) -> Entry:
+    def remembered(self, key: Hashable, find: Callable[[], Fact]) -> Fact:
+        def find_on_thread() -> Fact:
+            self.leave_loop()
+            return find()
+
+        return super().remembered(key, find_on_thread)
+
+    def entry(self, key: Traceable, compiled: bool = False) -> Entry:
         if self.stop is not None:
-            return self.runtime.plans.prepare(key)
-        entry = self.runtime.plans.ready(key)
+            return self.runtime.plans.prepare(key, compiled)
+        entry = None if compiled else self.runtime.plans.ready(key)
         if entry is None:
             raise NeedsThread
         return entry
 
-    def run(self, entry: Entry, arrays: Sequence[Array]) -> dict[str, Any]:
-        """Give the outputs and the gradients by name."""
-        plan = entry.plan
-        if plan.seconds + plan.cost.output_bytes / _BYTES_WRITTEN_PER_SECOND > LOOP_SECONDS:
+    def expect(self, seconds: float, output_bytes: int = 0) -> None:
+        if seconds + output_bytes / _BYTES_WRITTEN_PER_SECOND > LOOP_SECONDS:
             self.leave_loop()
-        results = iter(plan.run(arrays, self.stop))
-        return {
-            "outputs": dict(zip(entry.outputs, results, strict=False)),
-            "gradients": dict(zip(entry.gradients, results, strict=True)),
-        }

@@ -1,11 +1,12 @@
 """What the CPU backend can compile, and how it compiles a schedule."""
 
+import math
 from typing import NamedTuple
 
 from gradwire.cpu.frame import Frame
 from gradwire.cpu.instructions import ELEMENTWISE
 from gradwire.cpu.loops import emit_loops
-from gradwire.cpu.matmul import emit_product
+from gradwire.cpu.matmul import emit_product, tile_width
 from gradwire.dtypes import FLOAT16, FLOAT32
 from gradwire.graph import Tensor
 from gradwire.lowering.kernels import Schedule
@@ -31,6 +32,14 @@ def supports(node: Tensor, target: Target) -> bool:
     if name == "cast" and FLOAT16 in dtypes:
         return target.converts_float16
     return name in ELEMENTWISE if family == "elementwise" else family != "routine"
+
+
+def panel_width(product: Tensor, target: Target) -> int:
+    """How wide to pack a product's fixed right operand, or 0 to leave it as it is."""
+    columns = product.shape[-1]
+    if columns == 1 or not supports(product, target):
+        return 0
+    return math.prod(tile_width(columns, product.dtype, target))
 
 
 def compile_schedule(schedule: Schedule, target: Target) -> ObjectCode:

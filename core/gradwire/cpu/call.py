@@ -1,6 +1,6 @@
-"""The one native function through which Python calls every compiled plan.
+"""The native functions through which Python calls every compiled plan.
 
-It checks the arguments, makes the result arrays and finds scratch memory, all in about 0.1 µs.
+A call checks the arguments, makes the result arrays and finds scratch memory, all in about 0.1 µs.
 """
 
 import ctypes
@@ -161,10 +161,24 @@ def _aligned(pointer: Value) -> Value:
     return pointer.offset(-pointer.view(I64) & ALIGNMENT - 1)
 
 
+def _repeat(module: Module) -> Function:
+    """Call a plan `count` times, moving its addresses on each time. Give how often it went well."""
+    function = Function(module, [POINTER, POINTER, POINTER, I64, I64, POINTER, POINTER], I64)
+    entry, addresses, strides, width, count, arena, stop = function.parameters
+    with function.loop(count) as step:
+        function.finish_if(function.call(entry, I32, addresses, _aligned(arena), stop).ne(0), step)
+        with function.loop(width) as at:
+            address = addresses.offset(at, I64)
+            address.store(address.load(I64) + strides.offset(at, I64).load(I64))
+    function.finish(count)
+    return function
+
+
 @functools.cache
 def _library() -> Library:
     module = Module(host())
     module.define(_Emitter(module).emit(), "call")
+    module.define(_repeat(module), "repeat")
     return Library(compile_module(module))
 
 
@@ -205,3 +219,44 @@ def load(
     for shape, dtype in (*inputs, *outputs):
         words += [id(np.dtype(dtype.name)), math.prod(shape) * dtype.itemsize, len(shape), *shape]
     return builtin(_library(), "call", np.array(words, np.int64), tuple(bound), library)
+
+
+class Loop:
+    """Runs a plan that changes its state in place, once for each row of some stacks."""
+
+    def __init__(self, code: ObjectCode, bound: Sequence[Array]) -> None:
+        self._library, self._bound = Library(code.code), bound
+        self._entry, self._arena_bytes = (
+            self._library.address("entry"),
+            code.arena_bytes + ALIGNMENT,
+        )
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 7)
+        self._repeat = prototype(_library().address("repeat"))
+
+    def __call__(
+        self,
+        state: Sequence[Array],
+        stacks: Sequence[Array],
+        fixed: Sequence[Array],
+        outputs: Sequence[Array],
+        stop: bytearray | None,
+    ) -> int:
+        """Give the number of steps that went well."""
+        kinds = ((state, 0), (stacks, 1), (fixed, 0), (self._bound, 0), (outputs, 1))
+        assert all(x.flags.c_contiguous for arrays, _ in kinds for x in arrays)
+        addresses = np.array([x.ctypes.data for arrays, _ in kinds for x in arrays], np.int64)
+        strides = np.array(
+            [x.nbytes // len(x) if moves else 0 for arrays, moves in kinds for x in arrays],
+            np.int64,
+        )
+        arena, flag = np.empty(self._arena_bytes, UINT8), np.frombuffer(stop or b"\0", UINT8)
+        done: int = self._repeat(
+            self._entry,
+            addresses.ctypes.data,
+            strides.ctypes.data,
+            len(addresses),
+            len(stacks[0]),
+            arena.ctypes.data,
+            flag.ctypes.data,
+        )
+        return done

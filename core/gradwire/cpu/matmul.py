@@ -1,12 +1,16 @@
 """Prints a product: register tiles of rows by vectors, with the kernel's body as their epilogue."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 from gradwire.cpu.frame import TYPES, Frame, Point
 from gradwire.cpu.instructions import evaluate, weight
 from gradwire.cpu.loops import emit_loops
+from gradwire.dtypes import DType
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
 from gradwire.native.builder import Variable
+from gradwire.native.target import Target
 from gradwire.native.values import Index, Value
 
 _PACKED_BYTES = 256 << 10  # Of the right operand at a time; it should stay in L2.
@@ -15,45 +19,47 @@ _MOST_ROWS = 12
 _INLINE_EPILOGUE = 200  # Instructions for a whole tile; a longer epilogue becomes a loop.
 
 
+def tile_width(
+    columns: int, dtype: DType, target: Target, few_rows: bool = False
+) -> tuple[int, int]:
+    """Give the lanes of a vector and the vectors across a tile."""
+    lanes = min(target.vector_bytes // max(dtype.itemsize, 4), 1 << (columns - 1).bit_length())
+    most, needed = target.vector_registers // (4 if few_rows else 8), -(-columns // lanes)
+    return lanes, _even_share(needed, most) if needed <= 3 * most else most
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts, none above `most`."""
+    return -(-total // -(-total // most))
+
+
 class _Product:
     """Here both operands have two axes: `a` is rows by depth, and `b` is depth by columns."""
 
     def __init__(self, frame: Frame, kernel: Kernel) -> None:
         assert kernel.product
         self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self.a, self.b, self.depth, self.dtype = kernel.product
+        self.a, self.b, self.depth, self.dtype, self.given_panel = kernel.product
         self.type, itemsize = TYPES[self.dtype], self.dtype.itemsize
         self.rows, self.columns = kernel.shape[-2:]
-        self.lanes = min(
-            frame.target.vector_bytes // max(itemsize, 4), 1 << (self.columns - 1).bit_length()
-        )
-        self.tile_rows, vectors = self.choose_tile()
+        few_rows = self.rows <= 2 and not self.given_panel
+        self.lanes, vectors = tile_width(self.columns, self.dtype, frame.target, few_rows)
         self.width = vectors * self.lanes
+        # Totals fill the registers, so that each load feeds many multiplications.
+        most_rows = min((frame.target.vector_registers - vectors - 2) // vectors, _MOST_ROWS)
+        self.tile_rows = _even_share(self.rows, most_rows)
 
-        most_depth = _PACKED_BYTES // (self.width * itemsize)
-        self.block_depth = -(-self.depth // -(-self.depth // min(most_depth, 1024)))
+        self.block_depth = _even_share(
+            self.depth, min(_PACKED_BYTES // (self.width * itemsize), 1024)
+        )
         panel_bytes = self.block_depth * self.width * itemsize
-        is_split = self.block_depth < self.depth
-        self.block_panels = (
-            1
-            if is_split
-            else min(max(_PACKED_BYTES // panel_bytes, 1), -(-self.columns // self.width))
-        )
-        reused = self.rows > self.tile_rows
+        is_split, panels = self.block_depth < self.depth, -(-self.columns // self.width)
+        self.block_panels = 1 if is_split else min(max(_PACKED_BYTES // panel_bytes, 1), panels)
         span = self.block_depth * abs(self.b.step) * itemsize
-        packs_b = self.b.strides[-1] != 1 or (
-            reused and span > _L1_BYTES and self.b.step > self.width
-        )
+        scattered = self.rows > self.tile_rows and span > _L1_BYTES and self.b.step > self.width
+        packs_b = self.b.strides[-1] != 1 or scattered
         self.packed = frame.scratch(panel_bytes * self.block_panels) if packs_b else None
         self.partial = frame.scratch(self.rows * self.width * itemsize) if is_split else None
-
-    def choose_tile(self) -> tuple[int, int]:
-        """Fill the registers with totals, so that each load feeds many multiplications."""
-        registers, needed = self.frame.target.vector_registers, -(-self.columns // self.lanes)
-        most = registers // (4 if self.rows <= 2 else 8)
-        vectors = -(-needed // -(-needed // most)) if needed <= 3 * most else most
-        most_rows = min((registers - vectors - 2) // vectors, _MOST_ROWS)
-        return -(-self.rows // -(-self.rows // most_rows)), vectors
 
     def matrix(self, pointer: Value, strides: tuple[int, int]) -> Access:
         return Access(self.frame.buffer_at(pointer, self.dtype), 0, strides)
@@ -115,6 +121,9 @@ class _Product:
         padded = -(-count // self.lanes) * self.lanes
 
         def panel(first: Index, column: Index) -> Access:
+            if self.given_panel:
+                start_of_panel = frame.address(b, Point()).offset(column * self.depth, self.type)
+                return self.part(self.matrix(start_of_panel, (self.width, 1)), first, 0)
             if not self.packed:
                 return self.part(b, first, column)
             return self.matrix(
@@ -139,22 +148,31 @@ class _Product:
     ) -> list[list[Value]]:
         frame, vectors = self.frame, self.vectors(count)
         zero = self.function.constant(self.type, 0, self.lanes)
-        totals = [[Variable(zero) for _ in vectors] for _ in range(rows)]
-        unroll = depth if depth * rows * len(vectors) <= 64 else 1
-        for start, steps in frame.blocks(depth, unroll):
-            for k in (start + step for step in range(steps)):
+        # A small tile keeps several sets of totals, or each addition would wait for the last.
+        size = rows * len(vectors)
+        sets = max(8 // size, 1) if depth >= 32 else 1
+        totals = [[[Variable(zero) for _ in vectors] for _ in range(rows)] for _ in range(sets)]
+        for start, steps in frame.blocks(depth, depth if depth * size <= 64 else sets):
+            for step in range(steps):
+                point = Point({0: start + step})
                 right = [
-                    frame.load(b, Point({0: k}).along(1, at, self.lanes, n)).spread(self.lanes)
+                    frame.load(b, point.along(1, at, self.lanes, n)).spread(self.lanes)
                     for at, n in vectors
                 ]
-                for row, line in enumerate(totals):
-                    left = frame.load(a, Point({0: row, 1: k})).spread(self.lanes)
+                for row, line in enumerate(totals[step % sets]):
+                    left = frame.load(a, Point({0: row, 1: start + step})).spread(self.lanes)
                     for total, vector in zip(line, right, strict=True):
                         if self.type.kind == "f":
                             total.set(left.intrinsic("fmuladd", vector, total.get()))
                         else:
                             total.set(left * vector + total.get())
-        return [[total.get() for total in line] for line in totals]
+        return [
+            [
+                functools.reduce(operator.add, map(Variable.get, same))
+                for same in zip(*lines, strict=True)
+            ]
+            for lines in zip(*totals, strict=True)
+        ]
 
     def finish(
         self,

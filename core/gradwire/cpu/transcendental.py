@@ -203,8 +203,11 @@ def atan2(y: Value, x: Value) -> Value:
     t = small.eq(large).choose(large.ne(0).to(x.type), small / large)
     z = t * t
     angle = (t * z).fma(_polynomial("atan", z), t)
-    angle = steep.choose(_from_right_angles(1, angle), angle)
-    return _signed_as((x.bits() < 0).choose(_from_right_angles(2, angle), angle), y)
+    is_left = x.bits() < 0
+    shallow = is_left.choose(_from_right_angles(2, angle), angle)
+    return _signed_as(
+        steep.choose(_from_right_angles(1, is_left.choose(-angle, angle)), shallow), y
+    )
 
 
 def _small_asin(x: Value) -> tuple[Value, Value]:

@@ -44,6 +44,7 @@ class Product(NamedTuple):
     b: Access
     depth: int
     dtype: DType
+    panel: int = 0  # If not 0, `b` lies packed as [panels, depth, panel].
 
 
 @dataclass(frozen=True)

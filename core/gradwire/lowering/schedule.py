@@ -3,6 +3,7 @@
 import bisect
 
 from gradwire.graph import Graph
+from gradwire.lowering.in_place import write_in_place
 from gradwire.lowering.kernels import Schedule
 from gradwire.lowering.merge import merge
 from gradwire.lowering.staging import stage
@@ -15,10 +16,14 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lower(graph: Graph) -> Schedule:
+def lower(graph: Graph, carried: int = 0) -> Schedule:
+    """The first `carried` outputs are written over the first inputs, and are not arguments."""
     translation = Translation(graph)
-    buffers, arguments = translation.buffers, translation.arguments
-    kernels = merge(translation.kernels, arguments[len(graph.inputs) :])
+    buffers, count = translation.buffers, len(graph.inputs)
+    inputs, outputs = translation.arguments[:count], translation.arguments[count:]
+    kernels = merge(translation.kernels, outputs)
+    write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
+    arguments = inputs + outputs[carried:]
     schedule = Schedule(buffers, arguments, stage(kernels, arguments, buffers))
     _plan_arena(schedule)
     return schedule

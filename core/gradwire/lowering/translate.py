@@ -133,6 +133,8 @@ class Translation:
                 self._write(node.args[0].shape, name, node.args, into, attrs["axes"])
             elif family == "scan":
                 self._scan(node, into)
+            elif name == "packed_matmul":
+                self._packed_product(node, into)
             elif family == "product":
                 self._product(node, into)
             else:
@@ -203,8 +205,17 @@ class Translation:
             store = Store(combine, (terms,), into._replace(strides=(*into.strides, 0)))
             self.kernels.append(Kernel((*node.shape, depth), body.finish(), (store,), (node.ndim,)))
         else:
-            result, stores = (Instruction("product", dtype),), (Store("set", (0,), into),)
-            self.kernels.append(Kernel(node.shape, result, stores, (), Product(a, b, depth, dtype)))
+            self._tile(node, into, Product(a, b, depth, dtype))
+
+    def _packed_product(self, node: Tensor, into: Access) -> None:
+        (a, b), (_, depth, width) = map(self._in_memory, node.args), node.args[1].shape
+        a = a._replace(strides=(*a.strides[:-1], 0), step=a.strides[-1])
+        b = b._replace(strides=(*[0] * (node.ndim - 1), 1), step=width)
+        self._tile(node, into, Product(a, b, depth, node.dtype, width))
+
+    def _tile(self, node: Tensor, into: Access, product: Product) -> None:
+        body, stores = (Instruction("product", node.dtype),), (Store("set", (0,), into),)
+        self.kernels.append(Kernel(node.shape, body, stores, (), product))
 
     def _compute(self, operands: Sequence[Tensor], body: Body) -> list[Parts]:
         values: dict[Tensor, Parts] = {}

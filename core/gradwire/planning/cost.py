@@ -36,9 +36,10 @@ class Cost:
         flops, peak_bytes, output_bytes = (total // rows for total in totals)
         return Cost(flops, peak_bytes, output_bytes, self.nodes, self.native_seconds / rows)
 
-    def check(self, limits: Limits) -> None:
+    def check(self, limits: Limits, replies: bool = True) -> None:
         smaller = "use smaller tensors or split the batch"
-        limits.check("max_reply_bytes", "the results' bytes are", self.output_bytes, smaller)
+        if replies:
+            limits.check("max_reply_bytes", "the results' bytes are", self.output_bytes, smaller)
         limits.check("max_memory_bytes", "the working memory's bytes are", self.peak_bytes, smaller)
         limits.check("max_flops", "the program's flops are", self.flops, smaller)
 

@@ -19,8 +19,8 @@ from gradwire.dtypes import (
     promote_literal,
     promote_types,
 )
-from gradwire.errors import ArgumentError, DTypeError, ShapeError, brief
-from gradwire.graph import Tensor, constant
+from gradwire.errors import ArgumentError, DTypeError, RowsCrossed, ShapeError, brief
+from gradwire.graph import Tensor, constant, current_trace
 from gradwire.primitives.elementwise import cast, elementwise
 from gradwire.primitives.movement import broadcast
 from gradwire.primitives.rules import multilinear
@@ -141,8 +141,24 @@ def broadcast_into(x: Tensor, shape: Shape, what: str) -> Tensor:
     return broadcast(x, shape)
 
 
+def check_rows_do_not_cross(xs: Sequence[Tensor], shape: Shape) -> None:
+    """Broadcasting [rows, 1] against [rows] is the commonest silent mistake in a loss."""
+    rows = current_trace().rows
+    having = [x for x in xs if rows in x.shape]
+    crossed = having and shape.count(rows) > max(x.shape.count(rows) for x in having)
+    if crossed and len({x.ndim for x in having}) > 1:
+        shapes = (
+            "[" + ", ".join("rows" if n == rows else str(n) for n in x.shape) + "]" for x in having
+        )
+        raise RowsCrossed(
+            f"the shapes {' and '.join(shapes)} would broadcast every row against every other",
+            "give both the same rank, with x[:, 0] or y[:, None]",
+        )
+
+
 def broadcast_together(*xs: Tensor) -> list[Tensor]:
     shape = broadcast_shapes(*[x.shape for x in xs])
+    check_rows_do_not_cross(xs, shape)
     return [broadcast(x, shape) for x in xs]
 
 

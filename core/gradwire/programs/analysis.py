@@ -1,9 +1,11 @@
 """A program's shapes and costs, found without running it."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, ShapeError
 from gradwire.graph import Spec, tracing
 from gradwire.limits import Limits
 from gradwire.planning.cost import Cost, estimate
@@ -36,7 +38,14 @@ def _at_batch(computation: Computation, size: int, limits: Limits) -> Analysis:
     return Analysis(outputs, gradients, estimate(simplify(traced.graph)))
 
 
-def _merged(first: dict[str, Spec], second: dict[str, Spec]) -> dict[str, Spec]:
+def at_trial_batches(specs_at: Callable[[int], dict[str, Spec]]) -> dict[str, Spec]:
+    """Give the specs, with -1 for each size that follows the batch."""
+    try:
+        first, second = map(specs_at, _TRIAL_BATCHES)
+    except ShapeError as error:
+        if str(_TRIAL_BATCHES[0]) in error.problem:
+            error.problem += f" (where {_TRIAL_BATCHES[0]} stands for a free size)"
+        raise
     return {
         name: Spec(
             tuple(a if a == b else BATCH for a, b in zip(shape, second[name].shape, strict=True)),
@@ -50,15 +59,10 @@ def analyze(computation: Computation, limits: Limits) -> Analysis:
     """Where a size is -1, the cost is for one row."""
     if all(BATCH not in spec.shape for _, spec in computation.inputs):
         return _at_batch(computation, 1, limits)
+    at_batch = functools.cache(lambda size: _at_batch(computation, size, limits))
+    outputs = at_trial_batches(lambda size: at_batch(size).outputs)
+    gradients = at_trial_batches(lambda size: at_batch(size).gradients)
     try:
-        first, second = (_at_batch(computation, size, limits) for size in _TRIAL_BATCHES)
-    except GradwireError as error:
-        error.problem += f" (with the batch taken as {' and '.join(map(str, _TRIAL_BATCHES))})"
-        raise
-    try:
-        cost = _at_batch(computation, 1, limits).cost
+        return Analysis(outputs, gradients, at_batch(1).cost)
     except GradwireError:  # The program needs more rows than one.
-        cost = first.cost.per(_TRIAL_BATCHES[0])
-    return Analysis(
-        _merged(first.outputs, second.outputs), _merged(first.gradients, second.gradients), cost
-    )
+        return Analysis(outputs, gradients, at_batch(_TRIAL_BATCHES[0]).cost.per(_TRIAL_BATCHES[0]))

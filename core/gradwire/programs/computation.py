@@ -1,9 +1,10 @@
 """What a caller asks of a program: some outputs, and their gradients by some inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from gradwire.dtypes import is_inexact
+from gradwire.dtypes import Array, is_inexact
 from gradwire.errors import ArgumentError, ShapeError, brief, suggest
 from gradwire.graph import Graph, Spec, Tensor, current_trace, variable
 from gradwire.limits import Limits
@@ -35,6 +36,23 @@ class Traced:
     graph: Graph
     outputs: tuple[str, ...]
     gradients: tuple[str, ...]
+    fixed: int = 0  # See Plan.
+    carried: int = 0
+    is_reply: bool = True  # Whether the limit on a reply's size applies.
+
+
+def specs_of(arrays: Mapping[str, Array]) -> NamedSpecs:
+    return tuple([(name, Spec(x.shape, x.dtype)) for name, x in arrays.items()])
+
+
+def named(
+    outputs: Sequence[str], gradients: Sequence[str], results: Sequence[Array]
+) -> dict[str, Any]:
+    remaining = iter(results)
+    return {
+        "outputs": dict(zip(outputs, remaining, strict=False)),
+        "gradients": dict(zip(gradients, remaining, strict=False)),
+    }
 
 
 @dataclass(frozen=True)
@@ -57,14 +75,15 @@ class Computation:
         current_trace().values.update({inputs[name]: value for name, value in self.values})
         program = Program(inputs, limits)
         try:
-            last = program.read(self.program)
+            program.read(self.program)
         except ValueNeeded as error:
             for name, x in inputs.items():
                 if x is error.tensor:
                     raise InputValueNeeded(name) from None
             raise
         outputs = {
-            name: program.tensor(name) for name in (last if self.outputs is None else self.outputs)
+            name: program.tensor(name)
+            for name in (program.last_names if self.outputs is None else self.outputs)
         }
         for name, y in outputs.items():
             limits.check("max_rank", f"the rank of {brief(name)} is", y.ndim, "merge some axes")

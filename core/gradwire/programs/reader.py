@@ -43,11 +43,20 @@ class Program:
         self._limits = limits
         self._scope: Scope = ChainMap({_identifier(name): x for name, x in inputs.items()})
         self._lines: dict[str, int] = {}
+        self.last_names: list[str] = []  # Those that the last line read assigns.
+        self.mentioned: set[str] = set()
 
-    def read(self, text: str) -> list[str]:
-        """Add the lines of `text`, and give the names that the last one assigns."""
-        names: list[str] = []
+    def extended(self, tensors: Mapping[str, Tensor]) -> "Program":
+        """Start a program that sees this one's names and `tensors`, and changes nothing here."""
+        other = Program(tensors, self._limits)
+        other._scope.maps += self._scope.maps
+        return other
+
+    def read(self, text: str) -> None:
         for statement in parse(text, self._limits):
+            self.mentioned.update(
+                node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)
+            )
             with located(Origin(statement.lineno)):
                 try:
                     value = _evaluate(statement.value, self._scope)
@@ -57,7 +66,7 @@ class Program:
                     ) from None
                 names = [name for target in statement.targets for name in self._bind(target, value)]
                 self._lines.update(dict.fromkeys(names, statement.lineno))
-        return list(dict.fromkeys(names))
+                self.last_names = list(dict.fromkeys(names))
 
     def _bind(self, target: ast.expr, value: Any) -> list[str]:
         if isinstance(target, ast.Name):
@@ -74,10 +83,13 @@ class Program:
     def __contains__(self, name: str) -> bool:
         return _identifier(name) in self._scope
 
+    def value(self, name: str) -> Any:
+        return self._scope.get(_identifier(name))
+
     def tensor(self, name: str) -> Tensor:
         if name not in self:
             raise ProgramError(f"there is no output {brief(name)}", suggest(name, self._scope))
-        value = self._scope[_identifier(name)]
+        value = self.value(name)
         with located(Origin(self._lines.get(name))):
             if isinstance(value, tuple) or callable(value):
                 raise ProgramError(

@@ -10,8 +10,9 @@ from gradwire.dtypes import DTYPES, FLOAT64, Array
 from gradwire.errors import brief
 from gradwire.graph import Spec
 from gradwire.programs import analysis
-from gradwire.programs.computation import Computation, InputValueNeeded, NamedSpecs
+from gradwire.programs.computation import Computation, InputValueNeeded, named, specs_of
 from gradwire.programs.gradcheck import GradientCheck
+from gradwire.programs.runner import Traceable
 from gradwire_service.api.routes import Routes
 from gradwire_service.api.schemas import (
     DTypeName,
@@ -23,7 +24,6 @@ from gradwire_service.api.schemas import (
     Tensor,
     TensorField,
 )
-from gradwire_service.plans import Traceable
 from gradwire_service.runtime import Call
 from gradwire_service.wire.encode import spelled
 from gradwire_service.wire.tensors import WireTensor
@@ -50,10 +50,6 @@ class ComputeReply(BaseModel):
     gradients: dict[str, Tensor]
 
 
-def specs_of(arrays: Mapping[str, Array]) -> NamedSpecs:
-    return tuple([(name, Spec(x.shape, x.dtype)) for name, x in arrays.items()])
-
-
 def read_cotangents(cotangents: Mapping[str, WireTensor] | None, call: Call) -> dict[str, Array]:
     """Digits are kept until the graph casts them to the output's dtype."""
     return {
@@ -76,7 +72,9 @@ def evaluate(
     )
     while True:
         try:
-            return call.run(call.entry(key(computation)), [*inputs.values(), *cotangents.values()])
+            entry = call.entry(key(computation))
+            results = call.run(entry, [*inputs.values(), *cotangents.values()])
+            return named(entry.outputs, entry.gradients, results)
         except InputValueNeeded as needed:
             known = (*computation.values, (needed.name, int(inputs[needed.name])))
             computation = dataclasses.replace(computation, values=known)

@@ -1,0 +1,156 @@
+"""All of a model but its numbers. Versions that share a definition share their plans."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.dtypes import DTYPES, Array, DType, Shape
+from gradwire.errors import ArgumentError, DTypeError, ShapeError, brief, suggest
+from gradwire.graph import Spec, Tensor, tracing, variable
+from gradwire.limits import Limits
+from gradwire.programs.analysis import BATCH, at_trial_batches
+from gradwire.programs.reader import Program
+
+
+class Input(NamedTuple):
+    """A size that is free is -1, or a name that must stand for one size throughout."""
+
+    shape: tuple[int | str, ...]
+    dtype: DType
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.shape) and is_free(self.shape[0])
+
+
+def is_free(size: int | str) -> bool:
+    return isinstance(size, str) or size == BATCH
+
+
+def _described(specs: Mapping[str, Input | Spec]) -> dict[str, Any]:
+    return {name: {"dtype": x.dtype.name, "shape": list(x.shape)} for name, x in specs.items()}
+
+
+def _specs(described: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    return {name: kind(tuple(x["shape"]), DTYPES[x["dtype"]]) for name, x in described.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    program: str
+    inputs: Mapping[str, Input]
+    parameters: Mapping[str, Spec]
+    constants: Mapping[str, Spec] = field(default_factory=dict)
+    outputs: Mapping[str, Input] = field(default_factory=dict)  # See `with_outputs`.
+    loss: str | None = None
+    metrics: Mapping[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        tensors = ("inputs", "parameters", "constants", "outputs")
+        described = {kind: _described(getattr(self, kind)) for kind in tensors}
+        return {
+            "program": self.program,
+            **described,
+            "loss": self.loss,
+            "metrics": dict(self.metrics),
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Definition":
+        kinds = {"inputs": Input, "parameters": Spec, "constants": Spec, "outputs": Input}
+        specs = {name: _specs(saved[name], kind) for name, kind in kinds.items()}
+        return cls(**{**saved, **specs})
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.to_json()).encode()).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definition) and self.digest == other.digest
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Spec]:
+        """In the order that plans take them."""
+        return {**self.parameters, **self.constants}
+
+    def read(self, tensors: Mapping[str, Tensor], limits: Limits) -> Program:
+        """Trace the model on a tensor for each input and weight."""
+        program = Program(tensors, limits)
+        program.read(self.program)
+        return program
+
+    def with_outputs(self, names: list[str] | None, limits: Limits) -> "Definition":
+        """Check the model by tracing it, and note its outputs: by default, its last line's."""
+        for name in (self.inputs.keys() & self.weights.keys()) | (
+            self.parameters.keys() & self.constants.keys()
+        ):
+            raise ArgumentError(f"{brief(name)} is declared twice", "rename one of them")
+
+        def outputs_at(size: int) -> dict[str, Spec]:
+            specs = {
+                name: Spec(tuple(size if is_free(n) else int(n) for n in shape), dtype)
+                for name, (shape, dtype) in self.inputs.items()
+            }
+            with tracing(limits):
+                program = self.read(
+                    {name: variable(x) for name, x in (specs | self.weights).items()}, limits
+                )
+                return {name: program.tensor(name).spec for name in names or program.last_names}
+
+        found = at_trial_batches(outputs_at)
+        return replace(self, outputs={name: Input(*spec) for name, spec in found.items()})
+
+    def check_inputs(self, specs: Mapping[str, Shape]) -> None:
+        """Check the shapes given for the inputs, all of which must be among them."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, declared in self.inputs.items():
+            if name not in specs:
+                unknown = [other for other in specs if other not in self.inputs]
+                fix = f"rename {brief(unknown[0])}, or add it" if unknown else "add it"
+                raise ArgumentError(f"the model's input {brief(name)} is missing", fix)
+            shape = specs[name]
+            if len(shape) != len(declared.shape) or any(
+                size != wanted and not is_free(wanted)
+                for size, wanted in zip(shape, declared.shape, strict=True)
+            ):
+                lacks_rows = declared.has_rows and len(shape) + 1 == len(declared.shape)
+                raise ShapeError(
+                    f"the input {brief(name)} has shape {list(shape)}, but the model takes {list(declared.shape)}",
+                    "wrap a single row in a list" if lacks_rows else "send that shape",
+                )
+            for size, label in zip(shape, declared.shape, strict=True):
+                if isinstance(label, str) and sizes.setdefault(label, (size, name))[0] != size:
+                    first, owner = sizes[label]
+                    raise ShapeError(
+                        f"the size {brief(label)} is {first} in {brief(owner)} and {size} in {brief(name)}",
+                        "make them equal",
+                    )
+
+    def conformed(self, name: str, array: Array) -> Array:
+        """Give an input its declared dtype, where that loses nothing but a float's last digits."""
+        if name not in self.inputs:
+            raise ArgumentError(f"the model has no input {brief(name)}", suggest(name, self.inputs))
+        return converted(name, array, self.inputs[name].dtype)
+
+
+def converted(name: str, array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind != "c" or dtype.kind == "c":
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype)
+        lost = np.isinf(result) & ~np.isinf(array) if dtype.kind in "fc" else result != array
+        if not lost.any():
+            return result
+    raise DTypeError(
+        f"{brief(name)} is {array.dtype}, with values that the model's {dtype} cannot hold",
+        f"send {dtype}",
+    )
