@@ -18,7 +18,7 @@ from gradwire.training import train
 
 Run = Callable[[], float]  # Trains from the start, and gives the last epoch's loss.
 NETWORKS = [((32, 64, 64, 10), 32), ((784, 256, 10), 64), ((100, 300, 7), 50)]
-BATCHES, EPOCHS = 128, 4
+BATCHES, EPOCHS = 128, 10
 
 
 def network(sizes: tuple[int, ...]) -> Model:

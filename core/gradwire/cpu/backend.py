@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gradwire.cpu.frame import Frame
+from gradwire.cpu.frame import Frame, poll
 from gradwire.cpu.instructions import ELEMENTWISE
 from gradwire.cpu.loops import emit_loops
 from gradwire.cpu.matmul import emit_product, tile_width
@@ -53,6 +53,7 @@ def compile_schedule(schedule: Schedule, target: Target) -> ObjectCode:
     scratch, scratch_bytes = arena.offset(schedule.arena_bytes), 0
     for stage in schedule.stages:
         with entry.loop(stage.turns) as turn:
+            poll(stop)
             for kernel in stage.kernels:
                 frame = Frame(module, kernel, schedule.buffers)
                 (emit_product if kernel.product else emit_loops)(frame, kernel)

@@ -162,15 +162,30 @@ def _aligned(pointer: Value) -> Value:
 
 
 def _repeat(module: Module) -> Function:
-    """Call a plan `count` times, moving its addresses on each time. Give how often it went well."""
-    function = Function(module, [POINTER, POINTER, POINTER, I64, I64, POINTER, POINTER], I64)
-    entry, addresses, strides, width, count, arena, stop = function.parameters
-    with function.loop(count) as step:
-        function.finish_if(function.call(entry, I32, addresses, _aligned(arena), stop).ne(0), step)
+    """`repeat(entry, arrays, strides, count, arena, stop_flag)` gives how many steps went well."""
+    function = objects.builtin_function(module)
+    entry, arrays, strides, count, arena, stop = (
+        objects.item(function.parameters[1], n) for n in range(6)
+    )
+    entry, count = objects.array_data(entry).load(POINTER), objects.integer(count)
+    width, strides = objects.array_shape(strides).load(I64), objects.array_data(strides)
+    arena, stop = (
+        _aligned(objects.array_data(arena)),
+        function.call("PyByteArray_AsString", POINTER, stop),
+    )
+    addresses, done = function.value(f"alloca ptr, {width}", POINTER), Variable(function.index(0))
+    with function.loop(width) as at:
+        addresses.offset(at, POINTER).store(
+            objects.array_data(objects.item(objects.tuple_items(arrays), at))
+        )
+    with objects.gil_released(count > 0), function.forever() as loop:
+        loop.exit_if(done.get().eq(count))
+        loop.exit_if(function.call(entry, I32, addresses, arena, stop).ne(0))
+        done.set(done.get() + 1)
         with function.loop(width) as at:
             address = addresses.offset(at, I64)
             address.store(address.load(I64) + strides.offset(at, I64).load(I64))
-    function.finish(count)
+    function.finish(objects.new_integer(done.get()))
     return function
 
 
@@ -225,13 +240,10 @@ class Loop:
     """Runs a plan that changes its state in place, once for each row of some stacks."""
 
     def __init__(self, code: ObjectCode, bound: Sequence[Array]) -> None:
-        self._library, self._bound = Library(code.code), bound
-        self._entry, self._arena_bytes = (
-            self._library.address("entry"),
-            code.arena_bytes + ALIGNMENT,
-        )
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 7)
-        self._repeat = prototype(_library().address("repeat"))
+        library = Library(code.code)
+        self._bound, self._arena_bytes = bound, code.arena_bytes + ALIGNMENT
+        self._entry = np.array(library.address("entry"), np.int64)
+        self._repeat = builtin(_library(), "repeat", library)
 
     def __call__(
         self,
@@ -242,21 +254,12 @@ class Loop:
         stop: bytearray | None,
     ) -> int:
         """Give the number of steps that went well."""
-        kinds = ((state, 0), (stacks, 1), (fixed, 0), (self._bound, 0), (outputs, 1))
-        assert all(x.flags.c_contiguous for arrays, _ in kinds for x in arrays)
-        addresses = np.array([x.ctypes.data for arrays, _ in kinds for x in arrays], np.int64)
-        strides = np.array(
-            [x.nbytes // len(x) if moves else 0 for arrays, moves in kinds for x in arrays],
-            np.int64,
-        )
-        arena, flag = np.empty(self._arena_bytes, UINT8), np.frombuffer(stop or b"\0", UINT8)
+        arrays, count = (*state, *stacks, *fixed, *self._bound, *outputs), len(stacks[0])
+        assert all(x.flags.c_contiguous for x in (*state, *stacks))
+        strides = [0] * len(state) + [x.nbytes // count for x in stacks]
+        strides += [0] * (len(fixed) + len(self._bound)) + [y.nbytes // count for y in outputs]
+        arena = np.empty(self._arena_bytes, UINT8)
         done: int = self._repeat(
-            self._entry,
-            addresses.ctypes.data,
-            strides.ctypes.data,
-            len(addresses),
-            len(stacks[0]),
-            arena.ctypes.data,
-            flag.ctypes.data,
+            self._entry, arrays, np.array(strides), count, arena, stop or bytearray(1)
         )
         return done

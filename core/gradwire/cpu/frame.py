@@ -19,6 +19,11 @@ def stored_type(dtype: DType) -> Type:
     return U8 if dtype == BOOL else TYPES[dtype]
 
 
+def poll(stop: Value) -> None:
+    """Return 1 if the stop flag is set."""
+    stop.function.finish_if(stop.function.value(f"load volatile i8, {stop}", U8).ne(0), 1)
+
+
 @dataclass(frozen=True)
 class Point:
     """A place in a kernel's loops: a vector of `lanes` along `axis`, of which `active` exist."""
@@ -55,13 +60,8 @@ class Frame:
         self.fault = Variable(self.function.constant(BIT, 0))
 
     def finish(self) -> str:
-        self.poll()
         self.function.finish(self.fault.get().to(I32))
         return self.function.module.define(self.function)
-
-    def poll(self) -> None:
-        stopped = self.function.value(f"load volatile i8, {self._stop}", U8)
-        self.function.finish_if(stopped.ne(0), 1)
 
     def dtype(self, access: Access) -> DType:
         return self._buffers[access.buffer][1]
@@ -90,7 +90,7 @@ class Frame:
         elif end > start:
             with self.function.loop(end, size, start) as index:
                 if work > _POLLED_WORK:
-                    self.poll()
+                    poll(self._stop)
                 yield index, size
         if end < total:
             yield end, total - end
@@ -112,6 +112,11 @@ class Frame:
         pointer, dtype = self._buffers[access.buffer]
         pointer = pointer.offset(self.position(access, point), stored_type(dtype))
         return pointer.offset(lookup * access.step, stored_type(dtype)) if lookup else pointer
+
+    def prefetch(self, address: Value) -> None:
+        """Fetch into L2. It never faults, wherever the address points."""
+        for_reading, into_l2, as_data = (self.function.constant(I32, n) for n in (0, 2, 1))
+        self.function.run("llvm.prefetch.p0", address, for_reading, into_l2, as_data)
 
     def mask(self, point: Point) -> Value | None:
         return self._mask([lane < point.active for lane in range(point.lanes)])

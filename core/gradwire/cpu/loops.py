@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradwire.cpu.accumulators import State, accumulator_for
-from gradwire.cpu.frame import LARGEST_SHUFFLED_STRIDE, TYPES, Frame, Point, stored_type
+from gradwire.cpu.frame import LARGEST_SHUFFLED_STRIDE, Frame, Point, stored_type
 from gradwire.cpu.instructions import evaluate, interleaved, weight
 from gradwire.dtypes import BOOL
 from gradwire.lowering.kernels import NO_BUFFER, SCANS, Access, Kernel, Store
 from gradwire.native.builder import Variable
-from gradwire.native.values import BIT, U8, Value
+from gradwire.native.values import BIT, U8, Index, Value
 
 _UNROLL = 4  # Independent accumulators, to hide the latency of combining.
 _WORTH_UNROLLING = 1024
@@ -143,36 +143,49 @@ class _Loops:
     def emit_transposing(self, axis: int, other: int, accesses: Sequence[Access]) -> None:
         """Work in square tiles, which are turned in registers."""
         frame, shape, lanes = self.frame, self.kernel.shape, self.lanes
-        types = {access: stored_type(frame.dtype(access)) for access in accesses}
-        tiles = {access: self.function.array(type, lanes * lanes) for access, type in types.items()}
         outer = [one for one in self.kept if one not in (axis, other)]
         for point in self.points(outer, Point(), self.work):
-            work = shape[axis] * shape[other]
-            for row, rows in frame.blocks(shape[other], lanes, work):
+            for row, rows in frame.blocks(shape[other], lanes, shape[axis] * shape[other]):
                 for column, columns in frame.blocks(shape[axis], lanes):
-                    for access, tile in tiles.items():
-                        lines = [
-                            frame.load(
-                                access,
-                                point.at(axis, column + min(n, columns - 1)).along(
-                                    other, row, lanes, rows
-                                ),
-                            )
-                            .to(types[access])
-                            .spread(lanes)
-                            for n in range(lanes)
-                        ]
-                        for n, line in enumerate(_transposed(lines)[:rows]):
-                            tile.offset(n * lanes, line.type).store(line)
-                    for turned, _ in frame.blocks(rows, 1):
-                        here = point.at(other, row + turned).along(axis, column, lanes, columns)
-                        given: dict[Access | None, Value] = {
-                            access: tile.offset(turned * lanes, types[access])
-                            .load(types[access], here.lanes)
-                            .to(TYPES[frame.dtype(access)])
-                            for access, tile in tiles.items()
+                    sources = [
+                        point.at(axis, column + min(n, columns - 1)).along(other, row, lanes, rows)
+                        for n in range(lanes)
+                    ]
+                    tiles = {
+                        access: _transposed(
+                            [frame.load(access, at).spread(lanes) for at in sources]
+                        )[:rows]
+                        for access in accesses
+                    }
+                    for line, given in self.lines(tiles, rows):
+                        here = point.at(other, row + line).along(axis, column, lanes, columns)
+                        loaded = {
+                            access: x if columns > 1 else x.lane(0) for access, x in given.items()
                         }
-                        evaluate(frame, self.kernel, here, given)
+                        evaluate(frame, self.kernel, here, {**loaded})
+
+    def lines(
+        self, tiles: dict[Access, list[Value]], rows: int
+    ) -> Iterator[tuple[Index, dict[Access, Value]]]:
+        """A short body is printed for each line of the tiles. A long one loops over them in memory."""
+        if weight(self.kernel) <= 2:
+            for line in range(rows):
+                yield line, {access: tile[line] for access, tile in tiles.items()}
+            return
+        spilled = {}
+        for access, tile in tiles.items():
+            type = stored_type(self.frame.dtype(access))
+            spilled[access] = self.function.array(type, rows * self.lanes), type, tile[0].type
+            for line, vector in enumerate(tile):
+                spilled[access][0].offset(line * self.lanes, type).store(vector.to(type))
+        for at, _ in self.frame.blocks(rows, 1):
+            yield (
+                at,
+                {
+                    access: memory.offset(at * self.lanes, stored).load(stored, self.lanes).to(own)
+                    for access, (memory, stored, own) in spilled.items()
+                },
+            )
 
     def identities(self, lanes: int) -> list[State]:
         return [accumulator.identity(self.function, lanes) for accumulator in self.accumulators]

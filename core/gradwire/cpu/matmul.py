@@ -2,10 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from gradwire.cpu.epilogue import Tile
 from gradwire.cpu.frame import TYPES, Frame, Point
-from gradwire.cpu.instructions import evaluate, weight
 from gradwire.cpu.loops import emit_loops
 from gradwire.dtypes import DType
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
@@ -16,7 +16,7 @@ from gradwire.native.values import Index, Value
 _PACKED_BYTES = 256 << 10  # Of the right operand at a time; it should stay in L2.
 _L1_BYTES = 32 << 10
 _MOST_ROWS = 12
-_INLINE_EPILOGUE = 200  # Instructions for a whole tile; a longer epilogue becomes a loop.
+_LINE_BYTES = 64
 
 
 def tile_width(
@@ -59,6 +59,15 @@ class _Product:
         scattered = self.rows > self.tile_rows and span > _L1_BYTES and self.b.step > self.width
         packs_b = self.b.strides[-1] != 1 or scattered
         self.packed = frame.scratch(panel_bytes * self.block_panels) if packs_b else None
+        self.b_bytes = self.depth * self.columns * itemsize
+        # Roots and quotients have a unit of their own, which can work while the next tile is multiplied.
+        divides = any(one.op in ("sqrt", "divide") for one in kernel.body)
+        self.defers = (
+            divides
+            and not is_split
+            and self.rows > self.tile_rows
+            and self.depth >= 2 * self.tile_rows
+        )
         self.partial = frame.scratch(self.rows * self.width * itemsize) if is_split else None
 
     def matrix(self, pointer: Value, strides: tuple[int, int]) -> Access:
@@ -130,42 +139,78 @@ class _Product:
                 self.packed.offset((column - start) * self.block_depth, self.type), (padded, 1)
             )
 
+        def ahead(first: Index, row: Index, column: Index) -> Access | None:
+            """The next block of `b`, of which each tile of rows fetches one strip into cache."""
+            if (
+                not (self.packed or self.given_panel)
+                or self.b.strides[-1] != 1
+                or self.b_bytes < _PACKED_BYTES
+            ):
+                return None
+            following = column + self.width * self.block_panels
+            source = panel(first, following) if self.given_panel else self.part(b, first, following)
+            strips = 1 << max(self.width * self.dtype.itemsize // _LINE_BYTES - 1, 0).bit_length()
+            strip = self.function.index(row) / self.tile_rows & strips - 1
+            return self.part(source, 0, strip * (_LINE_BYTES // self.dtype.itemsize))
+
         for first, depth in frame.blocks(self.depth, self.block_depth):
             for column in self.panels(start, stop) if self.packed else ():
                 self.copy(self.part(b, first, column), panel(first, column), (depth, count))
-            for row, rows in frame.blocks(self.rows, self.tile_rows, work):
-                for column in self.panels(start, stop):
-                    totals = self.multiply(
-                        self.part(a, row, first), panel(first, column), rows, depth, count
-                    )
-                    self.finish(point, totals, row, column, count, first, depth)
-
-    def vectors(self, count: int) -> list[tuple[int, int]]:
-        return [(at, min(self.lanes, count - at)) for at in range(0, count, self.lanes)]
+            whole = self.rows - self.rows % self.tile_rows
+            for low, high, rows in (
+                (0, whole, self.tile_rows),
+                (whole, self.rows, self.rows - whole),
+            ):
+                if not rows:
+                    continue
+                tile = Tile(
+                    frame,
+                    self.kernel,
+                    point,
+                    (rows, count),
+                    self.lanes,
+                    self.partial,
+                    self.defers and low == 0,
+                )
+                for row, _ in frame.blocks(high, rows, work, low):
+                    for column in self.panels(start, stop):
+                        operands = self.part(a, row, first), panel(first, column)
+                        totals = self.multiply(*operands, depth, tile, ahead(first, row, column))
+                        tile.finish(totals, row, column, first, depth)
+                tile.catch_up()
 
     def multiply(
-        self, a: Access, b: Access, rows: int, depth: int, count: int
+        self, a: Access, b: Access, depth: int, tile: Tile, ahead: Access | None
     ) -> list[list[Value]]:
-        frame, vectors = self.frame, self.vectors(count)
-        zero = self.function.constant(self.type, 0, self.lanes)
+        frame, function, vectors = self.frame, self.function, tile.vectors
+        zero, size = function.constant(self.type, 0, self.lanes), tile.rows * len(vectors)
         # A small tile keeps several sets of totals, or each addition would wait for the last.
-        size = rows * len(vectors)
         sets = max(8 // size, 1) if depth >= 32 else 1
-        totals = [[[Variable(zero) for _ in vectors] for _ in range(rows)] for _ in range(sets)]
-        for start, steps in frame.blocks(depth, depth if depth * size <= 64 else sets):
-            for step in range(steps):
-                point = Point({0: start + step})
-                right = [
-                    frame.load(b, point.along(1, at, self.lanes, n)).spread(self.lanes)
-                    for at, n in vectors
-                ]
-                for row, line in enumerate(totals[step % sets]):
-                    left = frame.load(a, Point({0: row, 1: start + step})).spread(self.lanes)
-                    for total, vector in zip(line, right, strict=True):
-                        if self.type.kind == "f":
-                            total.set(left.intrinsic("fmuladd", vector, total.get()))
-                        else:
-                            total.set(left * vector + total.get())
+        totals = [
+            [[Variable(zero) for _ in vectors] for _ in range(tile.rows)] for _ in range(sets)
+        ]
+
+        def steps(first: Index, count: int) -> None:
+            for start, length in frame.blocks(count, count if count * size <= 64 else sets):
+                for step in range(length):
+                    k = first + start + step
+                    right = [
+                        frame.load(b, Point({0: k}).along(1, at, self.lanes, n)).spread(self.lanes)
+                        for at, n in vectors
+                    ]
+                    if ahead:
+                        frame.prefetch(frame.address(ahead, Point({0: k})))
+                    for row, line in enumerate(totals[step % sets]):
+                        left = frame.load(a, Point({0: row, 1: k})).spread(self.lanes)
+                        for total, vector in zip(line, right, strict=True):
+                            total.set(_multiply_add(left, vector, total.get()))
+
+        share = depth // tile.rows if tile.defers else 0
+        for row, _ in frame.blocks(tile.rows, 1) if share else ():
+            tile.finish_earlier_row(row)
+            steps(row * share, share)
+        if depth > share * tile.rows:
+            steps(share * tile.rows, depth - share * tile.rows)
         return [
             [
                 functools.reduce(operator.add, map(Variable.get, same))
@@ -174,48 +219,9 @@ class _Product:
             for lines in zip(*totals, strict=True)
         ]
 
-    def finish(
-        self,
-        point: Point,
-        totals: Sequence[Sequence[Value]],
-        row: Index,
-        column: Index,
-        count: int,
-        first: Index,
-        depth: int,
-    ) -> None:
-        function, vectors, rank = self.function, self.vectors(count), len(self.kernel.shape)
 
-        def epilogue(n: Index, at: Index, active: int, total: Value) -> None:
-            here = point.at(rank - 2, row + n).along(rank - 1, column + at, self.lanes, active)
-            evaluate(self.frame, self.kernel, here, {None: total if active > 1 else total.lane(0)})
-
-        if (
-            not self.partial
-            and weight(self.kernel) * len(totals) * len(vectors) <= _INLINE_EPILOGUE
-        ):
-            for n, line in enumerate(totals):
-                for (at, active), total in zip(vectors, line, strict=True):
-                    epilogue(n, at, active, total)
-            return
-        if self.partial:
-            tile = self.partial.offset(row * self.width, self.type)
-        else:
-            tile = function.array(self.type, self.tile_rows * self.width)
-        for n, line in enumerate(totals):
-            for (at, _), total in zip(vectors, line, strict=True):
-                place = tile.offset(n * self.width + at, self.type)
-                if self.partial:
-                    total = (
-                        function.index(first).eq(0).choose(0, place.load(self.type, self.lanes))
-                        + total
-                    )
-                place.store(total)
-        with function.when(function.index(first + depth).eq(self.depth)):
-            for line_number, _ in self.frame.blocks(len(totals), 1):
-                for start, active in self.frame.blocks(count, self.lanes):
-                    place = tile.offset(line_number * self.width + start, self.type)
-                    epilogue(line_number, start, active, place.load(self.type, self.lanes))
+def _multiply_add(x: Value, y: Value, total: Value) -> Value:
+    return x.intrinsic("fmuladd", y, total) if x.type.kind == "f" else x * y + total
 
 
 def emit_product(frame: Frame, kernel: Kernel) -> None:

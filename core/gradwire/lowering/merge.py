@@ -8,6 +8,7 @@ from gradwire.lowering.roots import MAX_FUSED_NODES
 
 _WINDOW = 24  # How far back to look for a partner, which keeps the search linear.
 _MAX_STREAMS = 24
+_NARROW = 16
 
 
 def _depends(later: Kernel, earlier: Kernel) -> bool:
@@ -38,6 +39,9 @@ def _joined(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     first, second = pair
     written = first.buffers_written()
+    streams = (a for a in second.reads() if a.buffer not in written and all(a.strides[-2:]))
+    if first.product and first.shape[-1] < _NARROW and any(streams):
+        return None  # Other whole operands are quicker to walk flat than in short rows.
     at_hand = {store.access: store.args[0] for store in first.stores if store.combine == "set"}
     body, numbers = Body(first.body), list[int]()
     for one in second.body:

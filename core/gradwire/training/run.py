@@ -1,7 +1,9 @@
 """The training loop. It can be left between chunks of steps, and taken up again."""
 
 import fnmatch
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,9 +12,11 @@ import numpy as np
 
 from gradwire.dtypes import Array
 from gradwire.errors import ArgumentError, DivergedError, StoppedError, brief, suggest
+from gradwire.graph import Spec
+from gradwire.lowering.schedule import ALIGNMENT, aligned
 from gradwire.models.model import Model, OptimizerState
 from gradwire.models.prediction import LIBRARY_RUNNER
-from gradwire.planning.weights import Weights, aligned_copy
+from gradwire.planning.weights import Weights
 from gradwire.programs.runner import Runner
 from gradwire.training.evaluation import score
 from gradwire.training.objective import Data, Objective, count_rows
@@ -21,7 +25,8 @@ from gradwire.training.options import Optimizer, Options
 from gradwire.training.step import Step, slot_dtype
 
 # Steps run natively in chunks: long enough to hide Python, small enough to stay in cache.
-_CHUNK_BYTES = 1 << 20
+_TABLE_STEPS = 4096
+_CHUNK_BYTES = 2 << 20
 _CHUNK_SECONDS = 0.1
 
 
@@ -64,6 +69,7 @@ class Training:
         self._epoch_steps = -(-self._count // self._batch_size)
         self.total_steps = self._epoch_steps * options.epochs
         self.progress = Progress()
+        self._table, self._table_start = np.empty(0), 0
 
         objective = Objective.of(model.definition, data, options.loss, options.metrics)
         if objective.loss is None:
@@ -91,12 +97,18 @@ class Training:
         self._trained = tuple(
             (name, self._group_steps.index(earlier.steps.get(name, 0))) for name in names
         )
-        self._state, self._best = list[Array](), list[Array]()
-        for name in names:
-            p = model.tensors[name]
-            zeros = np.broadcast_to(np.zeros((), slot_dtype(p.dtype)), p.shape)
-            slots = (earlier.slots.get(slot, {}).get(name, zeros) for slot in self._rule.slots)
-            self._state += map(aligned_copy, (p, *slots))
+        self._best: list[Array] = []
+        self._state = _zeros(
+            [
+                Spec(shape, slot_dtype(dtype) if slot else dtype)
+                for shape, dtype in map(model.definition.parameters.__getitem__, names)
+                for slot in ("", *self._rule.slots)
+            ]
+        )
+        sources = (model.tensors, *(earlier.slots.get(slot, {}) for slot in self._rule.slots))
+        for x, (name, source) in zip(self._state, itertools.product(names, sources), strict=True):
+            if name in source:
+                x[...] = source[name]
         self._frozen = Weights(
             [model.tensors[name] for name in model.definition.weights if name not in names]
         )
@@ -111,21 +123,19 @@ class Training:
         return asdict(self.progress), [*self._state, *self._best]
 
     def restore(self, progress: Mapping[str, Any], arrays: list[Array]) -> None:
-        self.progress, copies = Progress(**progress), list(map(aligned_copy, arrays))
-        self._state, self._best = copies[: len(self._state)], copies[len(self._state) :]
+        self.progress, self._best = Progress(**progress), arrays[len(self._state) :]
+        for x, saved in zip(self._state, arrays, strict=False):
+            x[...] = saved
 
     def chunks(self) -> Iterator[Progress]:
         """Train to the end, pausing after each chunk of steps."""
-        progress = self.progress
+        progress, whole = self.progress, self._count // self._batch_size
         while not progress.is_finished:
-            order, epoch = self._order(), len(progress.history)
-            while epoch == len(progress.history):
-                if self._runner.stop and self._runner.stop[0]:
-                    raise StoppedError
-                self._take_steps(order)
-                if progress.steps % self._epoch_steps == 0:
-                    self._end_epoch()
-                yield progress
+            order, first = self._order(), len(progress.history) * self._epoch_steps
+            yield from self._steps(order, self._batch_size, first + whole)
+            yield from self._steps(order, self._count % self._batch_size, first + self._epoch_steps)
+            self._end_epoch()
+            yield progress
 
     def _order(self) -> Array | None:
         """Each epoch has its own seed, so that a run taken up again sees the same batches."""
@@ -134,30 +144,44 @@ class Training:
         rng = np.random.default_rng([self._options.seed, 1, len(self.progress.history)])
         return rng.permutation(self._count if self._rows is None else self._rows)
 
-    def _take_steps(self, order: Array | None) -> None:
-        progress, options, objective = self.progress, self._options, self._objective
-        start = progress.steps % self._epoch_steps * self._batch_size
-        rows = min(self._batch_size, self._count - start)
-        key = Step(objective, rows, self._rule, self._trained, options.clip_norm is not None)
+    def _numbers(self, most: int) -> Array:
+        """Give the optimiser's numbers for up to `most` of the next steps."""
+        first, offset = self.progress.steps, self.progress.steps - self._table_start
+        if offset >= len(self._table):
+            steps = np.arange(first, min(first + _TABLE_STEPS, self.total_steps))
+            factors = self._options.schedule.factors(steps, self.total_steps)
+            taken = steps[:, None] + 1.0 + self._group_steps
+            self._table = step_numbers(self._optimizer, factors, taken, self._options.clip_norm)
+            self._table_start, offset = first, 0
+        return self._table[offset : offset + most]
+
+    def _steps(self, order: Array | None, rows: int, end: int) -> Iterator[Progress]:
+        """Take steps of `rows` rows, until the run has taken `end` steps in all."""
+        progress, objective, stop = self.progress, self._objective, self._runner.stop
+        if progress.steps >= end:
+            return
+        key = Step(objective, rows, self._rule, self._trained, self._options.clip_norm is not None)
         plan = self._runner.entry(key, compiled=True).plan
         batch_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for _, x in objective.data) * rows
-        most = min(_CHUNK_BYTES // max(batch_bytes, 64), int(_CHUNK_SECONDS / plan.seconds))
-        count = min((self._count - start) // rows, max(most, 1))
-        picks = slice(start, start + count * rows)
-        batch = objective.batch(self._data, picks if order is None else order[picks])
-        steps = np.arange(progress.steps, progress.steps + count)
-        factors, taken = (
-            options.schedule.factors(steps, self.total_steps),
-            steps[:, None] + 1.0 + self._group_steps,
-        )
-        stacks = [step_numbers(self._optimizer, factors, taken, options.clip_norm)]
-        stacks += [x.reshape(count, rows, *x.shape[1:]) for x in batch]
-        scores = np.array(plan.repeat(self._state, stacks, self._runner.stop, self._frozen))
-        if not (finite := np.isfinite(scores[0])).all():
-            at = int(finite.argmin())
-            raise DivergedError(progress.steps + at + 1, f"the loss is {scores[0, at]}")
-        progress.steps += count
-        progress.totals = (scores.sum(1) * rows + (progress.totals or 0)).tolist()
+        most = max(min(_CHUNK_BYTES // max(batch_bytes, 1), int(_CHUNK_SECONDS / plan.seconds)), 1)
+        while progress.steps < end:
+            numbers = self._numbers(min(most, end - progress.steps))
+            if stop and stop[0]:
+                raise StoppedError
+            start, count = progress.steps % self._epoch_steps * self._batch_size, len(numbers)
+            picks = slice(start, start + count * rows)
+            batch = objective.batch(self._data, picks if order is None else order[picks])
+            stacks = [numbers, *(x.reshape(count, rows, *x.shape[1:]) for x in batch)]
+            scores = [y.tolist() for y in plan.repeat(self._state, stacks, stop, self._frozen)]
+            sums = [sum(some) * rows for some in scores]
+            for at, loss in enumerate(
+                () if math.isfinite(sums[0]) else scores[0], progress.steps + 1
+            ):
+                if not math.isfinite(loss):
+                    raise DivergedError(at, f"the loss is {loss}")
+            progress.steps += count
+            progress.totals = list(map(operator.add, sums, progress.totals or [0] * len(sums)))
+            yield progress
 
     def _end_epoch(self) -> None:
         progress, stopping = self.progress, self._options.early_stopping
@@ -235,6 +259,15 @@ class Training:
         for _ in self.chunks():
             pass
         return self.result()
+
+
+def _zeros(specs: list[Spec]) -> list[Array]:
+    """Make aligned arrays, in one allocation."""
+    sizes = (aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in specs)
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    space = np.zeros(total + ALIGNMENT, np.uint8)
+    shift = -space.ctypes.data % ALIGNMENT
+    return [np.ndarray(*spec, space, shift + at) for spec, at in zip(specs, starts, strict=True)]
 
 
 def _split(
