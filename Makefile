@@ -21,7 +21,8 @@ generate: .venv/.installed
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.programs
 	$(BIN)/python -m benchmarks.ops
-	benchmarks/peers/setup.sh hand_torch tesseract
+	$(BIN)/python -m benchmarks.training
+	benchmarks/peers/setup.sh mosec hand_torch tesseract
 	$(BIN)/python -m benchmarks.serving
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
+import safetensors.numpy
 
 COMMAND = [str(Path(sys.executable).with_name("gradwire")), "serve"]
 ENVIRONMENT = {
@@ -35,6 +37,17 @@ def has_ended(process):
         return True
 
 
+def plain(value):
+    """Give arrays as JSON tensors."""
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.name, "shape": value.shape, "data": value.ravel().tolist()}
+    return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def array(tensor):
+    return np.array(tensor["data"], tensor["dtype"]).reshape(tensor["shape"])
+
+
 @dataclass
 class Server:
     process: psutil.Popen
@@ -46,10 +59,46 @@ class Server:
         return (self.folder / "log").read_text()
 
     def workers(self):
-        return self.process.children()
+        return [
+            one
+            for one in self.process.children()
+            if not has_ended(one) and one.cmdline()[-1].endswith("worker")
+        ]
 
     def compute(self, program, **fields):
         return self.client.post("/v1/compute", json={"program": program, **fields})
+
+    def send(self, method, path, status=None, **request):
+        """Give the reply's JSON, after checking that its status is `status`, or a success."""
+        reply = self.client.request(method, "/v1/" + path, **request)
+        assert reply.status_code == status if status else reply.is_success, reply.text
+        return reply.json() if reply.content else None
+
+    def put(self, path, status=None, **fields):
+        return self.send("PUT", path, status, json=plain(fields))
+
+    def post(self, path, status=None, **fields):
+        return self.send("POST", path, status, json=plain(fields))
+
+    def get(self, path, status=None, **query):
+        return self.send("GET", path, status, params=query)
+
+    def weights(self, model, **query):
+        reply = self.client.get(f"/v1/models/{model}/weights", params=query)
+        return safetensors.numpy.load(reply.raise_for_status().content)
+
+    def finished(self, job, seconds=60):
+        ended = ("succeeded", "failed", "cancelled")
+        return wait_for(lambda: (now := self.get(f"jobs/{job}"))["state"] in ended and now, seconds)
+
+    def kill(self):
+        """End every process at once, as a power cut would."""
+        processes = [self.process, *self.process.children(recursive=True)]
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        wait_for(lambda: all(map(has_ended, processes)))
 
     def plans(self):
         return self.client.get("/v1/info").json()["plans"]

@@ -266,6 +266,7 @@ class Peer:
     format: Callable
     workloads: tuple
     env: dict = field(default_factory=dict)
+    prepare: Callable | None = None  # (url, model): gives a server that starts empty its model.
 
 
 def script(name, *args):
@@ -383,14 +384,14 @@ def local(url):
     return parts
 
 
-def post(url, body, headers=JSON, timeout=30):
+def post(url, body, headers=JSON, timeout=30, method="POST"):
     """Return (status, body, headers)."""
     u = local(url)
     with contextlib.closing(http.client.HTTPConnection(u.hostname, u.port, timeout=timeout)) as c:
         with contextlib.suppress(
             BrokenPipeError, ConnectionResetError
         ):  # a refusal may come before the body is sent
-            c.request("POST", u.path + (f"?{u.query}" if u.query else ""), body, headers)
+            c.request(method, u.path + (f"?{u.query}" if u.query else ""), body, headers)
         r = c.getresponse()
         return r.status, r.read(), r.headers
 
@@ -439,6 +440,8 @@ def start(peer, workload, timeout=30):
     try:
         while True:
             with contextlib.suppress(OSError, http.client.HTTPException):
+                if peer.prepare:
+                    peer.prepare(server.url, model)
                 last = post(server.url + probe.path, probe.body, probe.headers, timeout)
                 if last[0] == 200:
                     break

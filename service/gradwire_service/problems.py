@@ -1,9 +1,10 @@
 """The service's own errors, and the one place where any error becomes a reply."""
 
+import errno
 import json
 import logging
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradwire.errors import GradwireError, LimitError, StoppedError
 
@@ -42,6 +43,14 @@ class WrongMethod(Problem):
     status, code = 405, "method_not_allowed"
 
 
+class Conflict(Problem):
+    status, code = 409, "conflict"
+
+
+class InvalidFile(Problem):
+    code = "invalid_file"
+
+
 class InvalidField(Problem):
     code = "invalid_field"
 
@@ -58,18 +67,47 @@ class InternalError(Problem):
     status, code = 500, "internal_error"
 
 
+class Damaged(Problem):
+    status, code = 500, "damaged_file"
+
+
+class StorageUnusable(Problem):
+    status, code = 503, "storage_unusable"
+
+
+class DiskFull(Problem):
+    status, code = 507, "disk_full"
+
+
 class DeadlinePassed(Problem):
     status, code = 504, "deadline_passed"
 
 
-def problem_reply(error: Exception) -> Reply:
-    """Give RFC 9457 problem details. Our own mistakes go to the log, not to the caller."""
+def _is_disk_full(error: Exception) -> bool:
+    sqlite_code = getattr(getattr(error, "orig", None), "sqlite_errorname", None)
+    no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return sqlite_code == "SQLITE_FULL" or getattr(error, "errno", None) in no_room
+
+
+def _as_ours(error: Exception) -> GradwireError:
+    """Our own mistakes go to the log, not to the caller."""
+    if isinstance(error, StoppedError):
+        return DeadlinePassed("the request was stopped")
+    if isinstance(error, GradwireError):
+        return error
     if isinstance(error, MemoryError):
-        error = LimitError("the server ran out of memory", "use smaller tensors")
-    if not isinstance(error, GradwireError) or isinstance(error, StoppedError):
-        log.error("a request failed", exc_info=error)
-        error = InternalError("the server failed on this request", "report it, with the request")
-    assert isinstance(error, GradwireError)
+        return LimitError("the server ran out of memory", "use smaller tensors")
+    if _is_disk_full(error):
+        return DiskFull(
+            "the disk is full, and nothing was stored", "delete versions or datasets, or add space"
+        )
+    log.error("a request failed", exc_info=error)
+    return InternalError("the server failed on this request", "report it, with the request")
+
+
+def details_of(error: Exception) -> dict[str, Any]:
+    """Give RFC 9457 problem details."""
+    error = _as_ours(error)
     status = (
         error.status
         if isinstance(error, Problem)
@@ -77,15 +115,17 @@ def problem_reply(error: Exception) -> Reply:
         if isinstance(error, LimitError)
         else 422
     )
-    details = {
+    return {
         "type": "about:blank",
         "title": HTTPStatus(status).phrase,
         "status": status,
         "detail": str(error),
         "code": error.code,
+        **({"line": error.origin.line} if error.origin.line else {}),
     }
-    if error.origin.line:
-        details["line"] = error.origin.line
-    headers = error.headers if isinstance(error, Problem) else ()
+
+
+def problem_reply(error: Exception) -> Reply:
+    details, headers = details_of(error), error.headers if isinstance(error, Problem) else ()
     content_type = (b"content-type", b"application/problem+json")
-    return Reply(status, json.dumps(details).encode(), (content_type, *headers))
+    return Reply(details["status"], json.dumps(details).encode(), (content_type, *headers))

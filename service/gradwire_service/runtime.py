@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Hashable
 
+from gradwire.planning.interpreter import StopFlag
 from gradwire.programs.runner import Entry, Fact, Runner, Traceable
 from gradwire_service.plans import Plans
 from gradwire_service.pool.threads import Threads
 from gradwire_service.settings import Settings
+from gradwire_service.store.models import Models
+from gradwire_service.store.storage import Storage
 from gradwire_service.wire.decode import Decoder, Numbers
 from gradwire_service.wire.native import codec
 
@@ -21,22 +24,35 @@ class Runtime:
         self.decoder = Decoder(settings, self.codec)
         self.plans = Plans(settings)
         self.threads = Threads(settings)
+        self.storage = Storage(settings.data_dir)
+        self.models = Models(self.storage, settings.max_cached_model_bytes)
+        self.is_draining = False
 
 
 class NeedsThread(Exception):
     """The handler has met work too long for the event loop, and will be run again on a thread."""
 
+    def __init__(self, lane: str | None = None) -> None:
+        self.lane = lane
+
 
 class Call(Runner):
     """One request's runner. It is on the event loop until it has a stop flag."""
 
-    def __init__(self, runtime: Runtime, numbers: Numbers) -> None:
-        self.runtime, self.read = runtime, numbers.read
+    status: int | None = None  # Where it is not the route's usual one.
+    default_moves: int | None = None  # The model's count, when a training request came.
+
+    def __init__(
+        self, runtime: Runtime, numbers: Numbers | None = None, stop: StopFlag | None = None
+    ) -> None:
+        self.runtime, self.stop = runtime, stop
+        self.read = (numbers or Numbers(runtime.decoder, b"", b"")).read
         self.limits, self._known = runtime.settings.limits, runtime.plans.facts
 
-    def leave_loop(self) -> None:
+    def leave_loop(self, lane: str | None = None) -> None:
+        """Requests in one lane go one at a time, and wait without holding a thread."""
         if self.stop is None:
-            raise NeedsThread
+            raise NeedsThread(lane)
 
     def remembered(self, key: Hashable, find: Callable[[], Fact]) -> Fact:
         def find_on_thread() -> Fact:

@@ -54,7 +54,14 @@ class Settings(BaseSettings):
         None, min_length=1, description="The key that callers must send; needed beyond loopback."
     )
 
+    data_dir: Path = Field(
+        Path("gradwire-data"), description="Where models, datasets and jobs are kept."
+    )
+
     max_body_bytes: PositiveInt = Field(64 << 20, description="The size of a request body.")
+    max_upload_bytes: PositiveInt = Field(
+        2 << 30, description="The size of an uploaded file, also unpacked."
+    )
     max_json_depth: PositiveInt = Field(64, le=256, description="The nesting of a request's JSON.")
     max_rank: PositiveInt = Field(_CORE.max_rank, le=24, description="The axes of a tensor.")
     max_program_bytes: PositiveInt = Field(
@@ -71,7 +78,14 @@ class Settings(BaseSettings):
     )
     max_flops: PositiveInt = Field(_CORE.max_flops, description="One request's arithmetic.")
     max_seconds: PositiveFloat = Field(60, description="One request's time, waiting included.")
-    max_queue: PositiveInt = Field(64, description="Long requests that one worker holds at once.")
+    max_queue: PositiveInt = Field(256, description="Long requests that one worker holds at once.")
+    max_jobs: PositiveInt = Field(
+        default_factory=usable_cores,
+        description="Jobs that run at once; by default one a usable core.",
+    )
+    max_cached_model_bytes: PositiveInt = Field(
+        1 << 30, description="The weights that one worker keeps loaded."
+    )
     max_cached_plans: PositiveInt = Field(
         512, description="The plans that one worker keeps; a large one counts as several."
     )

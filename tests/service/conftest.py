@@ -1,6 +1,9 @@
+import uuid
+
 import pytest
 
 from tests.servers import serving
+from tests.service.networks import NETWORK
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +11,11 @@ def server():
     with serving() as running:
         yield running
         assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def model(server):
+    """The path of a newly stored NETWORK."""
+    path = f"models/{uuid.uuid4().hex}"
+    server.put(path, 201, **NETWORK)
+    return path

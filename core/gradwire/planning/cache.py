@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -19,6 +19,18 @@ class Cache(Generic[Item]):
 
     def __len__(self) -> int:
         return len(self._items)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._items
+
+    def least_recent(self, keys: Collection[Hashable]) -> Hashable:
+        with self._lock:
+            return next((key for key in self._items if key in keys), None)
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if found := self._items.pop(key, None):
+                self._weight -= found[1]
 
     def get(self, key: Hashable) -> Item | None:
         with self._lock:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from gradwire.dtypes import Array
+from gradwire.errors import StoppedError
 from gradwire.graph import tracing
 from gradwire.limits import Limits
 from gradwire.planning.cache import Cache
@@ -55,6 +56,10 @@ class Runner:
             return entry
 
         return self.remembered((Entry, key), make)
+
+    def check_stop(self) -> None:
+        if self.stop and self.stop[0]:
+            raise StoppedError
 
     def expect(self, seconds: float, output_bytes: int = 0) -> None:
         """Told of work before it is done."""

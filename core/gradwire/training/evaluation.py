@@ -53,7 +53,7 @@ class _Compiling(Runner):
 def score(
     model: Model, objective: Objective, data: Data, rows: Array | None, runner: Runner
 ) -> dict[str, Any]:
-    """Score `rows` of the data, or all. The model runs in blocks, and the programs on its results."""
+    """Score `rows`, or all. The model runs in blocks, and the programs on all its results."""
     count, runner = count_rows(data) if rows is None else len(rows), _Compiling(runner)
     objective, _, known = objective.survey(count, runner)
     inputs = objective.only(model.definition.inputs)

@@ -1,4 +1,4 @@
-"""PyTorch's update formulas, as graph ops. Their numbers are inputs, so a new rate compiles nothing."""
+"""PyTorch's update formulas. Their numbers are inputs, so a new rate compiles nothing."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -75,7 +75,7 @@ def count_numbers(groups: int) -> int:
 def step_numbers(
     optimizer: Optimizer, factors: Array, taken: Array, clip_norm: float | None
 ) -> Array:
-    """Give a row for each step. `taken` is [steps, groups]: each group's count, that step included."""
+    """Give a row a step. `taken` is [steps, groups]: each group's count, that step included."""
     options, table = optimizer.options, np.empty((len(taken), count_numbers(taken.shape[1])))
     first, second = options.get("betas", (0.0, options.get("alpha", 0.0)))
     rate = options["learning_rate"] * factors

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.dtypes import Array
-from gradwire.errors import ArgumentError, DivergedError, StoppedError, brief, suggest
+from gradwire.errors import ArgumentError, DivergedError, brief, suggest
 from gradwire.graph import Spec
 from gradwire.lowering.schedule import ALIGNMENT, aligned
 from gradwire.models.model import Model, OptimizerState
@@ -166,8 +166,7 @@ class Training:
         most = max(min(_CHUNK_BYTES // max(batch_bytes, 1), int(_CHUNK_SECONDS / plan.seconds)), 1)
         while progress.steps < end:
             numbers = self._numbers(min(most, end - progress.steps))
-            if stop and stop[0]:
-                raise StoppedError
+            self._runner.check_stop()
             start, count = progress.steps % self._epoch_steps * self._batch_size, len(numbers)
             picks = slice(start, start + count * rows)
             batch = objective.batch(self._data, picks if order is None else order[picks])

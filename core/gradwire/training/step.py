@@ -30,6 +30,10 @@ def _parts(x: Tensor) -> Sequence[Tensor]:
     return (REAL(x), IMAG(x)) if x.dtype.kind == "c" else (x,)
 
 
+def _number(numbers: Tensor, group: int, name: str) -> Tensor:
+    return numbers[position_of(name, group)]
+
+
 @dataclass(frozen=True)
 class Step:
     """Inputs: each trained parameter and its slots, the step's numbers, the batch, other weights.
@@ -60,11 +64,9 @@ class Step:
             p = tensors[name]
             state = [p, *(variable(Spec(p.shape, slot_dtype(p.dtype))) for _ in self.rule.slots)]
 
-            def number(
-                key: str, group: int = group, dtype: DType = real_dtype(slot_dtype(p.dtype))
-            ) -> Tensor:  # noqa: B008
-                return cast(numbers, dtype)[position_of(key, group)]
-
+            number = functools.partial(
+                _number, cast(numbers, real_dtype(slot_dtype(p.dtype))), group
+            )
             halves = [
                 self.rule.update(part, slope, slots, number)
                 for slope, part, *slots in zip(*map(_parts, (g, *state)), strict=True)

@@ -5,13 +5,13 @@ import platform
 from importlib.metadata import version
 from typing import Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from gradwire.native.target import host
 from gradwire.ops.reference import describe_ops
 from gradwire_service import VERSION
-from gradwire_service.runtime import Runtime
+from gradwire_service.api.plumbing import Worker
 
 routes = APIRouter()
 
@@ -67,9 +67,8 @@ async def list_ops() -> OpList:
 
 
 @routes.get("/v1/info")
-async def info(request: Request) -> Info:
+async def info(runtime: Worker) -> Info:
     """Give the backend, device, versions and limits."""
-    runtime: Runtime = request.app.state.runtime
     settings = runtime.settings
     return Info(
         version=VERSION,

@@ -14,7 +14,9 @@ from gradwire.programs.computation import Computation, InputValueNeeded, named, 
 from gradwire.programs.gradcheck import GradientCheck
 from gradwire.programs.runner import Traceable
 from gradwire_service.api.routes import Routes
-from gradwire_service.api.schemas import (
+from gradwire_service.runtime import Call
+from gradwire_service.wire.encode import spelled
+from gradwire_service.wire.fields import (
     DTypeName,
     Encoding,
     Integer,
@@ -24,8 +26,6 @@ from gradwire_service.api.schemas import (
     Tensor,
     TensorField,
 )
-from gradwire_service.runtime import Call
-from gradwire_service.wire.encode import spelled
 from gradwire_service.wire.tensors import WireTensor
 
 routes = Routes()

@@ -1,31 +1,85 @@
 """Declares a route with a JSON body once, for both the server and the OpenAPI spec."""
 
-import typing
-from collections.abc import Callable
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
-from pydantic import BaseModel
+from fastapi.params import Header
+from pydantic import BaseModel, ValidationError, create_model
+from starlette.routing import compile_path
 
-from gradwire_service.api.schemas import Request
+from gradwire_service.wire.decode import field_problem
+from gradwire_service.wire.fields import Request
 
 Handler = TypeVar("Handler", bound=Callable[..., dict[str, Any]])
 
 
-@dataclass(frozen=True)
 class Route:
-    path: str
-    handler: Callable[..., dict[str, Any]]  # (request, call)
-    request: type[Request]
-    reply: type[BaseModel]
+    """A handler takes `request` and `call`, then what the path, the query and the headers give."""
+
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        handler: Callable[..., dict[str, Any]],
+        reply: type[BaseModel],
+        spec: dict[str, Any],
+    ) -> None:
+        self.method, self.path, self.handler, self.reply = method, path, handler, reply
+        self.spec = spec
+        self.status: int = spec.get("status_code", 200)
+        self.pattern = compile_path(path)[0]
+        body, _, *others = inspect.signature(handler).parameters.values()
+        self.parameters = [body, *others]
+        self.request: type[Request] = body.annotation
+        fields: dict[str, Any] = {
+            one.name: (one.annotation, ... if one.default is one.empty else one.default)
+            for one in others
+        }
+        self._arguments = create_model("Arguments", **fields, __config__={"extra": "forbid"})
+        self.header_names = {
+            one.name: one.name.replace("_", "-").encode()
+            for one in others
+            if any(isinstance(note, Header) for note in getattr(one.annotation, "__metadata__", ()))
+        }
+
+    def arguments(
+        self, in_path: Mapping[str, str], query: bytes, headers: Mapping[bytes, bytes]
+    ) -> dict[str, Any]:
+        given = dict(parse_qsl(query.decode("latin-1"))) | dict(in_path)
+        given |= {
+            name: headers[key].decode("latin-1")
+            for name, key in self.header_names.items()
+            if key in headers
+        }
+        try:
+            return dict(self._arguments.model_validate(given))
+        except ValidationError as error:
+            raise field_problem(error.errors()[0], self._arguments.model_fields) from None
 
 
 class Routes(list[Route]):
-    def post(self, path: str, reply: type[BaseModel]) -> Callable[[Handler], Handler]:
-        """The handler's name is the operation's id, and its docstring the description."""
+    def add(
+        self, method: str, path: str, reply: type[BaseModel], **spec: Any
+    ) -> Callable[[Handler], Handler]:
+        """The handler's name is the operation's id, and its docstring the description.
+
+        `spec` is for FastAPI.
+        """
 
         def declare(handler: Handler) -> Handler:
-            self.append(Route(path, handler, typing.get_type_hints(handler)["request"], reply))
+            self.append(Route(method, path, handler, reply, spec))
             return handler
 
         return declare
+
+    def post(
+        self, path: str, reply: type[BaseModel], **options: Any
+    ) -> Callable[[Handler], Handler]:
+        return self.add("POST", path, reply, **options)
+
+    def put(
+        self, path: str, reply: type[BaseModel], **options: Any
+    ) -> Callable[[Handler], Handler]:
+        return self.add("PUT", path, reply, **options)

@@ -1,5 +1,6 @@
 """Gives FastAPI the routes that are served ahead of it, and finishes the OpenAPI spec."""
 
+import inspect
 from typing import Any
 
 from fastapi import FastAPI
@@ -7,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 
 from gradwire_service.api.access import OPEN_PATHS
 from gradwire_service.api.routes import Route
-from gradwire_service.api.schemas import ProblemDetails
+from gradwire_service.wire.fields import ProblemDetails
 
 _PROBLEM = {
     "description": "An error.",
@@ -20,15 +21,18 @@ _PROBLEM = {
 def describe(api: FastAPI, route: Route) -> None:
     """FastAPI reads the schemas from a signature. It never gets the route's requests."""
 
-    def signature(request: Any) -> None: ...
+    def endpoint() -> None: ...
 
-    signature.__annotations__["request"] = route.request
-    api.post(
+    endpoint.__signature__ = inspect.Signature(route.parameters)  # type: ignore[attr-defined]
+    api.add_api_route(
         route.path,
+        endpoint,
+        methods=[route.method],
         response_model=route.reply,
         name=route.handler.__name__,
         description=route.handler.__doc__,
-    )(signature)
+        **route.spec,
+    )
 
 
 def openapi(api: FastAPI) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from gradwire.errors import GradwireError
 from gradwire.ops.activations import ACTIVATIONS
 from gradwire_service.api.compute import ComputeRequest, evaluate
 from gradwire_service.api.routes import Routes
-from gradwire_service.api.schemas import Encoding, Integer, Request, Tensor, TensorField
 from gradwire_service.runtime import Call
+from gradwire_service.wire.fields import Encoding, Integer, Request, Tensor, TensorField
 from gradwire_service.wire.tensors import WireTensor
 
 routes = Routes()

@@ -8,9 +8,10 @@ import sys
 import time
 
 from gradwire_service.pool import children
+from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat
 from gradwire_service.settings import Settings
 
-HEARTBEAT_SECONDS = 0.25
+_WORKER, _TRAINER = "gradwire_service.pool.worker", "gradwire_service.training.job_process"
 _LATE_SECONDS = 1.0  # A worker this quiet gets no new connections, if there is another.
 _HUNG_SECONDS = 15.0
 _START_SECONDS = 60.0
@@ -25,28 +26,32 @@ def _say(message: str) -> None:
     print(f"gradwire: {message}", file=sys.stderr, flush=True)
 
 
-class _Worker:
-    """Over `channel` go connections one way, and heartbeats with their count the other."""
+class _Child:
+    """Over `channel` go connections one way, and heartbeats the other."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, module: str, settings: Settings) -> None:
         self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with theirs:
-            self.process = children.spawn("gradwire_service.pool.worker", [theirs.fileno()])
+            self.process = children.spawn(module, [theirs.fileno()])
             children.send(self.process.stdin, (settings, theirs.fileno()))
         self.channel.setblocking(False)
         self.heard = time.monotonic()
         self.is_ready = False
-        self.connections = 0
+        self.connections = self.models_with_jobs = 0
 
     def listen(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self.connections = int(self.channel.recv(16))
+                self.connections, self.models_with_jobs = Beat.receive(self.channel)
                 self.heard, self.is_ready = time.monotonic(), True
 
     @property
     def silence(self) -> float:
         return time.monotonic() - self.heard
+
+    @property
+    def is_hung(self) -> bool:
+        return self.silence > (_HUNG_SECONDS if self.is_ready else _START_SECONDS)
 
     def take(self, connection: socket.socket) -> bool:
         try:
@@ -64,7 +69,8 @@ class _Worker:
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._workers: list[_Worker] = []
+        self._workers: list[_Child] = []
+        self._trainers: list[_Child] = []
         self._waiting: socket.socket | None = None  # Accepted, but no worker could take it yet.
         self._stops = 0
         self._is_announced = False
@@ -74,17 +80,24 @@ class Supervisor:
             signal.signal(number, self._note_stop)
         try:
             with self._listen() as listener:
-                self._workers = [_Worker(self._settings) for _ in range(self._settings.workers)]
+                self._workers = [
+                    _Child(_WORKER, self._settings) for _ in range(self._settings.workers)
+                ]
                 while not self._stops:
                     self._wait(listener)
                     self._deal(listener)
                     self._replace_failed()
+                    self._staff_jobs()
                     self._announce(listener)
                 self._deal(listener)
             self._drain()
         finally:
-            for worker in self._workers:
-                worker.end()
+            for child in self._children:
+                child.end()
+
+    @property
+    def _children(self) -> list[_Child]:
+        return [*self._workers, *self._trainers]
 
     def _note_stop(self, *_: object) -> None:
         self._stops += 1
@@ -101,8 +114,8 @@ class Supervisor:
 
     def _wait(self, listener: socket.socket) -> None:
         with selectors.PollSelector() as selector:
-            for worker in self._workers:
-                selector.register(worker.channel, selectors.EVENT_READ, worker)
+            for child in self._children:
+                selector.register(child.channel, selectors.EVENT_READ, child)
             if not self._waiting:
                 selector.register(listener, selectors.EVENT_READ)
             for key, _ in selector.select(0.002 if self._waiting else HEARTBEAT_SECONDS):
@@ -128,29 +141,39 @@ class Supervisor:
     def _replace_failed(self) -> None:
         for position, worker in enumerate(self._workers):
             has_died = worker.process.poll() is not None
-            if not has_died and worker.silence < (
-                _HUNG_SECONDS if worker.is_ready else _START_SECONDS
-            ):
+            if not has_died and not worker.is_hung:
                 continue
             if not self._is_announced:
                 raise StartError("a worker failed to start; its message is above")
             if worker.is_ready or worker.silence > _RETRY_SECONDS:
                 _say(f"worker {worker.process.pid} {'died' if has_died else 'hung'}; replacing it")
                 worker.end()
-                self._workers[position] = _Worker(self._settings)
+                self._workers[position] = _Child(_WORKER, self._settings)
+
+    def _staff_jobs(self) -> None:
+        """Keep a process for each model that has jobs. It ends by itself when none is left."""
+        for trainer in list(self._trainers):
+            has_ended = trainer.process.poll() is not None
+            if (has_ended and trainer.silence > _RETRY_SECONDS) or trainer.is_hung:
+                trainer.end()
+                self._trainers.remove(trainer)
+        wanted = max(worker.models_with_jobs for worker in self._workers)
+        if len(self._trainers) < min(wanted, self._settings.max_jobs):
+            self._trainers.append(_Child(_TRAINER, self._settings))
 
     def _announce(self, listener: socket.socket) -> None:
         if not self._is_announced and all(worker.is_ready for worker in self._workers):
             self._is_announced = True
             host, port = listener.getsockname()[:2]
-            _say(f"ready on http://{f'[{host}]' if ':' in host else host}:{port}")
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            _say(f"ready on {url} with data in {self._settings.data_dir.resolve()}")
 
     def _drain(self) -> None:
         """Let the requests in flight finish. A second signal cuts that short."""
         deadline = time.monotonic() + self._settings.max_seconds + 5
-        for worker in self._workers:
-            worker.process.terminate()
+        for child in self._children:
+            child.process.terminate()
         while self._stops < 2 and time.monotonic() < deadline:
-            if all(worker.process.poll() is not None for worker in self._workers):
+            if all(child.process.poll() is not None for child in self._children):
                 return
             time.sleep(0.02)

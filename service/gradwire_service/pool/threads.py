@@ -1,15 +1,19 @@
 """A worker's compute threads, behind a bounded queue."""
 
 import asyncio
+import contextlib
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from gradwire.errors import StoppedError
 from gradwire.planning.interpreter import StopFlag
 from gradwire_service.problems import DeadlinePassed, QueueFull
 from gradwire_service.settings import Settings
 
 Result = TypeVar("Result")
+_GRACE_SECONDS = 0.5
 _THREADS = 4  # They share a core; there are several so that a long request blocks no short one.
 
 
@@ -18,30 +22,58 @@ class Threads:
         self._settings = settings
         self._executor = ThreadPoolExecutor(_THREADS, "compute")
         self._held: set[object] = set()
+        self._lanes = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
-    async def run(self, work: Callable[[StopFlag], Result], abandoned: Awaitable[object]) -> Result:
+    async def _in_turn(
+        self, work: Callable[[StopFlag], Result], stop: StopFlag, lane: str | None
+    ) -> Result:
+        async with (
+            contextlib.nullcontext()
+            if lane is None
+            else self._lanes.setdefault(lane, asyncio.Lock())
+        ):
+            return await asyncio.wrap_future(self._executor.submit(_unless_stopped, work, stop))
+
+    async def run(
+        self,
+        work: Callable[[StopFlag], Result],
+        abandoned: Awaitable[object],
+        lane: str | None = None,
+    ) -> Result:
         """Run `work` until it ends, the deadline passes or the caller has gone."""
-        gone, stop = asyncio.ensure_future(abandoned), StopFlag(1)
+        gone, stop, settings = asyncio.ensure_future(abandoned), StopFlag(1), self._settings
         try:
-            if len(self._held) >= self._settings.max_queue:
+            if len(self._held) >= settings.max_queue:
                 raise QueueFull(
-                    f"this worker already holds {self._settings.max_queue} long requests",
+                    f"this worker already holds {settings.max_queue} long requests",
                     "try again shortly, or raise the setting max_queue",
                 )
-            job = self._executor.submit(work, stop)
-            self._held.add(job)
-            job.add_done_callback(self._held.discard)
-            result = asyncio.wrap_future(job)
+            # It keeps its place in the queue until its thread has really let go.
+            result = asyncio.ensure_future(self._in_turn(work, stop, lane))
+            self._held.add(result)
+            result.add_done_callback(self._forget)
             either: list[asyncio.Future[Any]] = [result, gone]
-            await asyncio.wait(
-                either, timeout=self._settings.max_seconds, return_when="FIRST_COMPLETED"
-            )
-            if result.cancel():
+            await asyncio.wait(either, timeout=settings.max_seconds, return_when="FIRST_COMPLETED")
+            if not result.done():
+                stop[0] = 1
+                await asyncio.wait([result], timeout=_GRACE_SECONDS)  # It may be past its commit.
+            if not result.done() or isinstance(result.exception(), StoppedError):
                 raise DeadlinePassed(
-                    f"the request took longer than {self._settings.max_seconds:g} seconds",
-                    "split the work, or raise the setting max_seconds",
+                    f"the request took over {settings.max_seconds:g} seconds, waiting included",
+                    "split the work, train in the background, or raise the setting max_seconds",
                 )
             return result.result()
         finally:
             stop[0] = 1
             gone.cancel()
+
+    def _forget(self, result: asyncio.Future[Any]) -> None:
+        self._held.discard(result)
+        if not result.cancelled():
+            result.exception()  # Nobody may be left to look at it.
+
+
+def _unless_stopped(work: Callable[[StopFlag], Result], stop: StopFlag) -> Result:
+    if stop[0]:
+        raise StoppedError
+    return work(stop)

@@ -3,35 +3,41 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import socket
 import sys
 from typing import Any
 
 import uvicorn
+from sqlalchemy.exc import DBAPIError
 
+from gradwire.errors import GradwireError
 from gradwire_service.api.app import App
+from gradwire_service.housekeeping import Housekeeping
 from gradwire_service.pool import children
-from gradwire_service.pool.supervisor import HEARTBEAT_SECONDS
+from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat, Heartbeat
 from gradwire_service.runtime import Runtime
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, channel: socket.socket) -> None:
+    def __init__(self, config: uvicorn.Config, runtime: Runtime, heartbeat: Heartbeat) -> None:
         super().__init__(config)
-        self._channel = channel
+        self._runtime, self._heartbeat, self._channel = runtime, heartbeat, heartbeat.channel
+        self._housekeeping = Housekeeping(runtime)
         self._arriving: set[asyncio.Task[Any]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel, self._take_connections)
         self._beat()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._runtime.is_draining = True
+        await super().shutdown(sockets)
+
     def _beat(self) -> None:
         """This runs on the event loop, so that a hung loop goes quiet."""
-        with contextlib.suppress(OSError):
-            self._channel.send(b"%d" % (len(self.server_state.connections) + len(self._arriving)))
+        connections = len(self.server_state.connections) + len(self._arriving)
+        self._heartbeat.send(Beat(connections, self._housekeeping.models_with_jobs))
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
 
     def _protocol(self) -> asyncio.Protocol:
@@ -55,10 +61,15 @@ class _Server(uvicorn.Server):
 
 def main() -> None:
     settings, descriptor = next(children.messages_from_parent())
-    logging.basicConfig(level=logging.WARNING, format="gradwire: %(message)s")
+    children.set_up_logging()
+    try:
+        runtime = Runtime(settings)
+    except (OSError, DBAPIError, GradwireError) as error:
+        cause = getattr(error, "orig", error)
+        sys.exit(f"gradwire: cannot use the data directory {settings.data_dir}: {cause}")
     sys.setswitchinterval(0.001)  # How long a busy compute thread may keep the loop waiting.
     config = uvicorn.Config(
-        App(Runtime(settings)),
+        App(runtime),
         loop="uvloop",
         http="httptools",
         ws="none",
@@ -70,7 +81,7 @@ def main() -> None:
         timeout_keep_alive=75,  # Longer than proxies and client pools keep a connection idle.
     )
     gc.freeze()
-    _Server(config, socket.socket(fileno=descriptor)).run()
+    _Server(config, runtime, Heartbeat(descriptor)).run()
 
 
 if __name__ == "__main__":

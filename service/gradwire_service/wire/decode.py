@@ -3,7 +3,9 @@
 import binascii
 import itertools
 import math
+import re
 import struct
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,18 +25,21 @@ from gradwire_service.wire.tensors import Span, WireTensor
 
 Request = TypeVar("Request", bound=BaseModel)
 _SPAN = struct.Struct(f"{SPAN_WORDS}q")
+_UNION_TAG = re.compile(
+    r"(function-|constrained-|list\[)"
+)  # pydantic's names for a union's members.
 _CACHED_ENVELOPE_BYTES = 2 << 20
 
 
-def _field_problem(model: type[BaseModel], error: ErrorDetails) -> InvalidField | InvalidTensor:
-    place = ".".join(str(part)[:60] for part in error["loc"])
+def field_problem(error: ErrorDetails, known: Iterable[str] = ()) -> InvalidField:
+    place = ".".join(str(part)[:60] for part in error["loc"] if not _UNION_TAG.match(str(part)))
     if not place:
         problem = error["msg"].removeprefix("Value error, ")
         return InvalidField(
             "the body is not a JSON object" if error["type"] == "model_type" else problem
         )
     if error["type"] == "extra_forbidden":
-        fix = suggest(place, model.model_fields) if len(error["loc"]) == 1 else "leave it out"
+        fix = suggest(place, known) if len(error["loc"]) == 1 else "leave it out"
         return InvalidField(f"there is no field {brief(place)}", fix)
     if error["type"] == "missing":
         return InvalidField(f"the field {brief(place)} is missing", "add it")
@@ -204,5 +209,5 @@ class Decoder:
         try:
             request = model.model_validate(plain.parse_json(body[: -len(PADDING)]), context=[])
         except ValidationError as error:
-            raise _field_problem(model, error.errors(include_url=False)[0]) from None
+            raise field_problem(error.errors()[0], model.model_fields) from None
         return request, Numbers(self, body, b"")

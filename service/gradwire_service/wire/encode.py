@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -16,9 +17,13 @@ from gradwire_service.wire.number_writer import MOST_BYTES, SPARE_BYTES
 Piece = bytes | memoryview
 
 
-def spelled(number: float) -> float | str:
-    """JSON has no numbers that are not finite, so those are strings."""
-    return number if np.isfinite(number) else json.dumps(float(number))
+def spelled(value: Any) -> Any:
+    """JSON has no numbers that are not finite, so those become strings, at any depth."""
+    if isinstance(value, dict):
+        return {key: spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(spelled, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @functools.lru_cache(1024)

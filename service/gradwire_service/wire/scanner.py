@@ -16,7 +16,7 @@ TEXT, UNKNOWN_RANK = -1, 0
 _MOST_SPANS = 512
 _LARGEST_ENVELOPE = 128 << 10
 _LANES = 64
-_FIELDS_THAT_ARE_NOT_TENSORS = (b"shape", b"axis")
+_FIELDS_THAT_ARE_NOT_TENSORS = (b"shape", b"axis", b"betas", b"hidden")
 
 
 def _is_any(byte: Value, characters: bytes) -> Value:

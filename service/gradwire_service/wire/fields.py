@@ -1,9 +1,11 @@
 """The parts that many requests and replies share."""
 
+import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from gradwire.errors import brief
 from gradwire_service.wire.tensors import WireTensor, wire_tensor
 
 DTypeName: TypeAlias = Literal[
@@ -42,6 +45,35 @@ Number: TypeAlias = Annotated[
     Field(allow_inf_nan=False, json_schema_extra={"format": "double"}),
 ]
 NumberOrName: TypeAlias = Annotated[float | str, WithJsonSchema(_NUMBER_OR_NAME)]
+
+
+def is_text(name: str) -> bool:
+    return 0 < len(name) <= 256 and name.isprintable() and name != "__metadata__"
+
+
+def _text(name: str) -> str:
+    if not is_text(name):
+        raise ValueError("this cannot be a name. Fix: use from 1 to 256 printable characters")
+    return name
+
+
+_NAME = re.compile(r"\w[\w.-]{0,127}")
+
+
+def _name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{brief(name)} cannot be a name. "
+            "Fix: use up to 128 letters, digits, _, . and -, and start with neither of the last two"
+        )
+    return name
+
+
+Text: TypeAlias = Annotated[str, AfterValidator(_text)]  # A stored tensor's or metric's name.
+Name: TypeAlias = Annotated[str, AfterValidator(_name)]  # What a path may hold.
+_VERSION = Field(description="A version's number, or an alias; by default, `default`.")
+VersionField: TypeAlias = Annotated[Integer | Name | None, _VERSION]
+VersionQuery: TypeAlias = Annotated[Name | None, _VERSION]
 
 
 class Request(BaseModel):
@@ -74,7 +106,7 @@ class Tensor(BaseModel):
     b64: str = Field(default_factory=str)
 
 
-def _tensor(value: Any, info: ValidationInfo) -> WireTensor:
+def tensor_field(value: Any, info: ValidationInfo) -> WireTensor:
     tensor = wire_tensor(value)
     if info.context is not None:
         info.context.append(tensor)  # The decoder checks that every span has found its tensor.
@@ -82,7 +114,7 @@ def _tensor(value: Any, info: ValidationInfo) -> WireTensor:
 
 
 TensorField: TypeAlias = Annotated[
-    WireTensor, PlainValidator(_tensor, json_schema_input_type=Tensor)
+    WireTensor, PlainValidator(tensor_field, json_schema_input_type=Tensor)
 ]
 
 

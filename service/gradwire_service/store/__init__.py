@@ -1,0 +1,1 @@
+"""What outlives a process: a catalogue in SQL, and immutable files of tensors."""

@@ -1,0 +1,53 @@
+"""Named datasets: a file of tensors each, and what was found when it was read."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, delete, insert, select
+
+from gradwire.dtypes import Array
+from gradwire.errors import brief
+from gradwire_service.problems import NotFound
+from gradwire_service.store.schema import datasets
+from gradwire_service.store.storage import Storage
+
+
+class Dataset(NamedTuple):
+    blob: str
+    description: dict[str, Any] | None
+
+
+def find(connection: Connection, name: str) -> Dataset:
+    query = select(datasets.c.blob, datasets.c.description).where(datasets.c.name == name)
+    if (row := connection.execute(query).first()) is None:
+        raise NotFound(
+            f"there is no dataset {brief(name)}", "upload it with PUT /v1/datasets/{name}"
+        )
+    return Dataset(*row)
+
+
+def _remove(connection: Connection, name: str) -> list[str]:
+    return list(
+        connection.scalars(
+            delete(datasets).where(datasets.c.name == name).returning(datasets.c.blob)
+        )
+    )
+
+
+def put(
+    storage: Storage, name: str, tensors: Mapping[str, Array], description: dict[str, Any]
+) -> None:
+    """Replace any dataset of that name. A job that uses the old one keeps its file."""
+    with storage.adding(tensors) as blob, storage.writing() as connection:
+        replaced = _remove(connection, name)
+        row = {"name": name, "blob": blob, "description": description, "created_at": time.time()}
+        connection.execute(insert(datasets), row)
+    storage.release(replaced)
+
+
+def remove(storage: Storage, name: str) -> None:
+    with storage.writing() as connection:
+        find(connection, name)
+        removed = _remove(connection, name)
+    storage.release(removed)

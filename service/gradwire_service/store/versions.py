@@ -1,0 +1,200 @@
+"""Models, their versions and their aliases, in the catalogue. The caller owns the transaction."""
+
+import time
+import uuid
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
+
+from gradwire.errors import brief
+from gradwire.models import Definition
+from gradwire_service.problems import Conflict, NotFound
+from gradwire_service.store.schema import aliases, definitions, jobs, models, replies, versions
+
+DEFAULT = "default"
+Reference = int | str  # A version's number, or an alias.
+
+
+class Version(NamedTuple):
+    model_id: str
+    name: str
+    number: int
+    digest: str
+    blob: str
+    optimizer: dict[str, Any] | None
+    default_moves: int
+
+    def as_of(self, default_moves: int | None) -> "Version":
+        return self if default_moves is None else self._replace(default_moves=default_moves)
+
+
+_VERSION = (
+    select(*(versions.c[n] if n in versions.c else models.c[n] for n in Version._fields))
+    .select_from(versions.join(models))
+    .where(models.c.name == bindparam("name"))
+)
+_BY_NUMBER = _VERSION.where(versions.c.number == bindparam("reference"))
+_BY_ALIAS = _VERSION.where(
+    aliases.c.model_id == models.c.id,
+    aliases.c.name == bindparam("reference"),
+    aliases.c.number == versions.c.number,
+)
+_MODEL = select(models).where(models.c.name == bindparam("name"))
+
+
+def find_model(connection: Connection, name: str) -> Row[Any]:
+    if (model := connection.execute(_MODEL, {"name": name}).first()) is None:
+        raise NotFound(f"there is no model {brief(name)}", "see GET /v1/models")
+    return model
+
+
+def find(connection: Connection, name: str, reference: Reference | None) -> Version:
+    reference = DEFAULT if reference is None else reference
+    if isinstance(reference, str) and reference.isdecimal() and len(reference) < 19:
+        reference = int(reference)
+    query = _BY_NUMBER if isinstance(reference, int) else _BY_ALIAS
+    if row := connection.execute(query, {"name": name, "reference": reference}).first():
+        return Version._make(row)
+    find_model(connection, name)
+    kind = "version" if isinstance(reference, int) else "alias"
+    raise NotFound(
+        f"the model {brief(name)} has no {kind} {brief(reference)}",
+        "name one of its versions" if reference == DEFAULT else "see its /versions",
+    )
+
+
+def definition_of(connection: Connection, digest: str) -> Definition:
+    return Definition.from_json(
+        connection.scalars(select(definitions.c.body).where(definitions.c.digest == digest)).one()
+    )
+
+
+def add(
+    connection: Connection, name: str, definition: Definition, base: Version | None, **fields: Any
+) -> Version:
+    """Add the next version. With a `base`, its model must be the one that still has the name."""
+    model, now = connection.execute(_MODEL, {"name": name}).first(), time.time()
+    if base and (model is None or model.id != base.model_id):
+        raise Conflict(f"the model {brief(name)} was deleted meanwhile", "store it again")
+    if model is None:
+        connection.execute(
+            insert(models),
+            {
+                "id": uuid.uuid4().hex,
+                "name": name,
+                "last_version": 0,
+                "default_moves": 0,
+                "updated_at": now,
+            },
+        )
+        model = find_model(connection, name)
+    number, digest = model.last_version + 1, definition.digest
+    connection.execute(
+        update(models).where(models.c.id == model.id), {"last_version": number, "updated_at": now}
+    )
+    if not connection.scalar(select(exists().where(definitions.c.digest == digest))):
+        connection.execute(insert(definitions), {"digest": digest, "body": definition.to_json()})
+    row = {"model_id": model.id, "number": number, "digest": digest, "created_at": now}
+    connection.execute(
+        insert(versions), {**row, "parent": base and base.number, "prunable": False, **fields}
+    )
+    return Version(
+        model.id, name, number, digest, fields["blob"], fields["optimizer"], model.default_moves
+    )
+
+
+def point(connection: Connection, version: Version, alias: str) -> None:
+    key = {"model_id": version.model_id, "name": alias}
+    if not connection.execute(
+        update(aliases).filter_by(**key), {"number": version.number}
+    ).rowcount:
+        connection.execute(insert(aliases), {**key, "number": version.number})
+    if alias == DEFAULT:
+        moved = {"default_moves": version.default_moves + 1, "updated_at": time.time()}
+        connection.execute(update(models).where(models.c.id == version.model_id), moved)
+
+
+def aliases_of(connection: Connection, model_id: str) -> dict[str, int]:
+    query = select(aliases.c.name, aliases.c.number).where(aliases.c.model_id == model_id)
+    return {name: number for name, number in connection.execute(query.order_by(aliases.c.name))}  # noqa: C416
+
+
+def remove_alias(connection: Connection, name: str, alias: str) -> None:
+    if alias == DEFAULT:
+        raise Conflict("the alias 'default' is what serves", "move it, or delete the model")
+    version = find(connection, name, alias)
+    connection.execute(delete(aliases).filter_by(model_id=version.model_id, name=alias))
+
+
+def _remove(connection: Connection, *conditions: Any) -> list[str]:
+    """Give the files of the versions removed."""
+    rows = connection.execute(
+        delete(versions).where(*conditions).returning(versions.c.blob, versions.c.digest)
+    ).all()
+    unused = ~exists().where(versions.c.digest == definitions.c.digest)
+    for digest in {row.digest for row in rows}:
+        connection.execute(delete(definitions).where(definitions.c.digest == digest, unused))
+    return [row.blob for row in rows]
+
+
+def remove_version(connection: Connection, name: str, number: int) -> list[str]:
+    version = find(connection, name, number)
+    for alias, target in aliases_of(connection, version.model_id).items():
+        if target == number:
+            raise Conflict(f"version {number} has the alias {brief(alias)}", "move the alias first")
+    return _remove(connection, versions.c.model_id == version.model_id, versions.c.number == number)
+
+
+def remove_model(connection: Connection, model_id: str) -> list[str]:
+    blobs = _remove(connection, versions.c.model_id == model_id)
+    connection.execute(delete(models).where(models.c.id == model_id))
+    return blobs
+
+
+_mine = (versions.c.model_id == bindparam("owner"), versions.c.prunable.is_(True))
+_STALE = select(versions.c.number).where(
+    *_mine,
+    versions.c.number
+    < select(versions.c.number)
+    .where(*_mine)
+    .order_by(versions.c.number.desc())
+    .limit(1)
+    .offset(bindparam("newer"))
+    .correlate(None)
+    .scalar_subquery(),
+    ~exists().where(
+        aliases.c.model_id == versions.c.model_id, aliases.c.number == versions.c.number
+    ),
+    ~exists().where(
+        jobs.c.state == "running",
+        jobs.c.model_id == versions.c.model_id,
+        jobs.c.base == versions.c.number,
+    ),
+)
+
+
+def prune(connection: Connection, model_id: str, keep: int) -> list[str]:
+    """Of the versions stored as prunable, keep the newest, and any that an alias or a job needs."""
+    stale = connection.scalars(_STALE, {"owner": model_id, "newer": keep - 1}).all()
+    mine = versions.c.model_id == model_id
+    return [
+        blob for number in stale for blob in _remove(connection, mine, versions.c.number == number)
+    ]
+
+
+def earlier_reply(connection: Connection, model_id: str, key: str | None) -> dict[str, Any] | None:
+    if key is None:
+        return None
+    query = select(replies.c.body).filter_by(model_id=model_id, key=key)
+    body: dict[str, Any] | None = connection.scalar(query)
+    return body
+
+
+def note_reply(
+    connection: Connection, model_id: str, key: str | None, body: dict[str, Any]
+) -> None:
+    if key is not None:
+        connection.execute(
+            insert(replies),
+            {"model_id": model_id, "key": key, "body": body, "created_at": time.time()},
+        )

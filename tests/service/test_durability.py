@@ -1,0 +1,151 @@
+"""What was acknowledged stays: under concurrency, kills, and later releases."""
+
+import contextlib
+import json
+import random
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import sqlalchemy
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from gradwire_service.store import schema
+from gradwire_service.store.storage import Storage
+from tests.servers import array, serving
+from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("data-*"))
+
+
+def test_concurrent_steps_lose_no_update_and_predictions_match_their_versions():
+    with serving("--workers", 2) as server, ThreadPoolExecutor(204) as pool:
+        server.put("models/c", **counter())
+        done = threading.Event()
+
+        def post(path, fields):
+            return (
+                httpx.post(
+                    f"{server.url}/v1/models/c/{path}", json=fields, timeout=60, verify=False
+                )
+                .raise_for_status()
+                .json()
+            )
+
+        def step(_):
+            version = post("train", COUNT | {"keep_versions": 1})["version"]
+            assert post("predict", {"inputs": {"x": [0]}})["version"] >= version
+            return version
+
+        def watch():
+            seen = set()
+            while not done.is_set():
+                reply = post("predict", {"inputs": {"x": [0]}})
+                assert reply["outputs"]["y"]["data"] == [reply["version"] - 1]
+                seen.add(reply["version"])
+            return seen
+
+        watchers = [pool.submit(watch) for _ in range(4)]
+        try:
+            assert sorted(pool.map(step, range(200))) == list(range(2, 202))
+        finally:
+            done.set()
+        assert len(set().union(*(watcher.result() for watcher in watchers))) > 5
+        assert server.weights("c")["w"].tolist() == [200]
+
+
+def test_every_acknowledged_version_survives_kill_9(tmp_path):
+    draw, acknowledged = random.Random(0), {1}
+    for attempt in range(51):
+        with serving("--data-dir", tmp_path, "--compile", "never") as server:
+            if attempt == 0:
+                server.put("models/c", **counter(50_000))
+            if attempt == 50:
+                stored = [
+                    one["version"]
+                    for one in server.get("models/c/versions", limit=1000)["versions"]
+                ]
+                assert acknowledged <= set(stored)
+                assert len(acknowledged) > 100
+                for version in stored:
+                    assert set(server.weights("c", version=version)["w"]) == {version - 1}
+                return
+            acknowledged.add(server.post("models/c/train", **COUNT)["version"])
+            killer = threading.Timer(draw.uniform(0, 0.04), server.kill)
+            killer.start()
+            with contextlib.suppress(httpx.TransportError):
+                while True:
+                    acknowledged.add(server.post("models/c/train", **COUNT)["version"])
+            killer.join()
+
+
+def test_memory_and_files_level_off_as_versions_are_replaced():
+    with serving("--max-cached-plans", 64) as server:
+        (worker,), marks = server.workers(), []
+        for n in range(200):
+            program = f"y = x + mean(w) + {n // 10}"  # Twenty programs, each stored ten times.
+            server.put("models/c", **counter(250_000) | {"program": program})
+            assert server.post("models/c/predict", inputs={"x": [0]})["outputs"]["y"]["data"] == [
+                n // 10
+            ]
+            if n in (99, 199):
+                marks.append((worker.memory_info().rss, worker.num_fds()))
+        assert marks[1][0] - marks[0][0] < 20e6  # The weights alone would add 100 MB.
+        assert marks[1][1] - marks[0][1] <= 6  # A pooled connection or two may have opened.
+
+
+def test_a_damaged_file_is_caught(tmp_path):
+    with serving("--data-dir", tmp_path) as server:
+        server.put("models/c", **counter())
+    (path,) = tmp_path.glob("blobs/*")
+    path.write_bytes(path.read_bytes()[:-1] + b"\x40")
+    with serving("--data-dir", tmp_path) as server:
+        assert server.post("models/c/predict", 500, inputs={"x": [0]})["code"] == "damaged_file"
+
+
+def test_litter_is_swept_and_named_files_are_not(tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES[0], tmp_path, dirs_exist_ok=True)
+    storage, named = Storage(tmp_path), set(tmp_path.glob("blobs/*"))
+    storage.blobs.put([b"written, but never committed"])
+    storage.tidy()
+    assert len(set(tmp_path.glob("blobs/*")) - named) == 1
+    later = time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    storage.tidy()
+    assert set(tmp_path.glob("blobs/*")) == named
+
+
+def test_the_migrations_make_the_schema(tmp_path):
+    with Storage(tmp_path).reading() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        assert (
+            connection.scalar(sqlalchemy.text("SELECT * FROM alembic_version")) == schema.REVISION
+        )
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_an_earlier_releases_data_opens_whole(fixture, tmp_path):
+    """See tests/fixtures/README.md for what it holds."""
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((fixture / "expected.json").read_text())
+    with serving("--data-dir", tmp_path) as server:
+        reply = server.post("models/network/predict", inputs={"x": DATA["x"]}, version="first")
+        np.testing.assert_allclose(array(reply["outputs"]["logits"]), logits(DATA["x"], WEIGHTS))
+        repeated = server.send(
+            "POST",
+            "models/network/train",
+            json={"dataset": "rows"},
+            headers={"Idempotency-Key": "k"},
+        )
+        assert repeated["version"] == 2
+        server.post("models/network/train", dataset="rows")
+        for name, x in server.weights("network").items():
+            np.testing.assert_allclose(x, expected["after_one_more_step"][name], rtol=1e-9)
+        assert server.finished(expected["job"])["version"] == 2
+        assert server.weights("counter")["w"].tolist() == [3]
