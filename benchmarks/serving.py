@@ -90,7 +90,10 @@ def _store_model(url: str, model: str) -> None:
 
 def _ours(workload: str) -> harness.Peer:
     command = ["gradwire", "serve", "--port", "{port}"]
-    return harness.Peer(sys.prefix, command, our_call, (workload,), prepare=_store_model)
+    probes = (
+        ("medium", workload) if workload == "train" else (workload,)
+    )  # Readiness trains nothing.
+    return harness.Peer(sys.prefix, command, our_call, probes, prepare=_store_model)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What a worker does between requests: warm what others have published, see jobs, tidy up."""
 
 import contextlib
+import sqlite3
 import threading
 import time
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from sqlalchemy import select
 from gradwire.errors import GradwireError
 from gradwire.planning.cache import Cache
 from gradwire.planning.interpreter import StopFlag
-from gradwire_service.problems import log
+from gradwire_service.logs import log
 from gradwire_service.runtime import Call, Runtime
 from gradwire_service.store import jobs
 from gradwire_service.store.schema import aliases, models, versions
 from gradwire_service.store.versions import DEFAULT
 
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _POLL_SECONDS = 0.1, 1.0
 _TIDY_SECONDS = 3600
 _MODELS_WARMED = 8  # The most recently changed. Any other is warmed by its first request.
 _RECENT = (
@@ -35,8 +36,15 @@ class Housekeeping:
         self._warmed = Cache[bool](1024)
         self._tidied_at = -float("inf")
         self.models_with_jobs = 0
+        threading.Thread(target=self._poll, daemon=True).start()
         for chore in (self._look_for_jobs, self._warm):  # Warming may take seconds.
             threading.Thread(target=self._on_change, args=(chore,), daemon=True).start()
+
+    def _poll(self) -> None:
+        while True:
+            with contextlib.suppress(sqlite3.Error):
+                self._storage.database.poll()
+            time.sleep(_POLL_SECONDS)
 
     def _on_change(self, chore: Callable[[], None]) -> None:
         seen = None

@@ -1,6 +1,7 @@
 """A worker's plans: traced once for each computation, and compiled as `--compile` says."""
 
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from gradwire.limits import Limits
 from gradwire.planning.cache import Cache
 from gradwire.programs.runner import Entry, Traceable
+from gradwire_service import metrics
+from gradwire_service.board import Board
+from gradwire_service.logs import log
 from gradwire_service.pool.compiler import CompilerProcess
-from gradwire_service.problems import log
 from gradwire_service.settings import Settings
 
 _NODES_PER_PLAN = 500  # A larger graph takes more of the cache.
@@ -26,7 +29,8 @@ class _Kept(Entry):
 
 
 class Plans:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, board: Board) -> None:
+        self._board = board
         self._mode, self._limits = settings.compile, settings.limits
         self._entries = Cache[_Kept](settings.max_cached_plans)
         self.facts = Cache[Any](settings.max_cached_plans)
@@ -80,10 +84,14 @@ class Plans:
         with entry.compiling:
             if entry.is_settled:
                 return
+            began = time.monotonic()
             try:
                 entry.plan.compile(self._compiler)
                 self._counts["compiled"] += entry.plan.is_compiled
+                metrics.count(self._board, "compilations", entry.plan.is_compiled)
             except Exception:
                 log.exception("a plan could not be compiled, and stays interpreted")
                 self._counts["failed"] += 1
+                metrics.count(self._board, "compilation_failures")
+            metrics.count(self._board, "compilation_seconds", time.monotonic() - began)
             entry.is_settled = True

@@ -2,25 +2,29 @@
 
 import errno
 import json
-import logging
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from gradwire.errors import GradwireError, LimitError, StoppedError
+from gradwire_service.logs import log
 
-log = logging.getLogger("gradwire")
 Headers = tuple[tuple[bytes, bytes], ...]
+JSON_HEADERS: Headers = ((b"content-type", b"application/json"),)
 
 
 class Reply(NamedTuple):
     status: int
     body: bytes
-    headers: Headers = ((b"content-type", b"application/json"),)
+    headers: Headers = JSON_HEADERS
 
 
 class Problem(GradwireError):
     status = 422
     headers: Headers = ()
+
+
+class BadRequest(Problem):
+    status, code = 400, "bad_request"
 
 
 class NotJson(Problem):
@@ -43,8 +47,16 @@ class WrongMethod(Problem):
     status, code = 405, "method_not_allowed"
 
 
+class TooSlow(Problem):
+    status, code = 408, "too_slow"
+
+
 class Conflict(Problem):
     status, code = 409, "conflict"
+
+
+class UnsupportedEncoding(Problem):
+    status, code = 415, "unsupported_encoding"
 
 
 class InvalidFile(Problem):
@@ -63,12 +75,20 @@ class QueueFull(Problem):
     status, code, headers = 429, "queue_full", ((b"retry-after", b"1"),)
 
 
+class HeadTooLarge(Problem):
+    status, code = 431, "headers_too_large"
+
+
 class InternalError(Problem):
     status, code = 500, "internal_error"
 
 
 class Damaged(Problem):
     status, code = 500, "damaged_file"
+
+
+class Unavailable(Problem):
+    status, code, headers = 503, "unavailable", ((b"retry-after", b"1"),)
 
 
 class StorageUnusable(Problem):

@@ -5,6 +5,8 @@ import functools
 import ipaddress
 import math
 import os
+import secrets
+import tempfile
 from pathlib import Path
 from typing import Literal, Self
 
@@ -29,6 +31,14 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
+def usable_memory(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or less where the container has a limit."""
+    paths = (cgroups / "memory.max", cgroups / "memory/memory.limit_in_bytes")  # v2, v1
+    limits = [path.read_text().strip() for path in paths if path.exists()]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -51,9 +61,22 @@ class Settings(BaseSettings):
         "auto", description="When programs are compiled: auto, always or never."
     )
     api_key: SecretStr | None = Field(
-        None, min_length=1, description="The key that callers must send; needed beyond loopback."
+        None, min_length=1, description="Keys, with commas between; needed beyond loopback."
     )
 
+    api_key_file: Path | None = Field(
+        None, description="A file of keys, made with a random one if it is missing."
+    )
+    predict_key: SecretStr | None = Field(
+        None, description="Keys that may only predict and read the metrics."
+    )
+    cors_origins: str = Field("", description="Origins whose pages may call, with commas between.")
+    log: Literal["events", "requests"] = Field(
+        "events", description="What is logged: events and failures, or also all requests."
+    )
+    keep_alive_seconds: PositiveFloat = Field(
+        75, description="How long an idle connection stays open."
+    )
     data_dir: Path = Field(
         Path("gradwire-data"), description="Where models, datasets and jobs are kept."
     )
@@ -78,6 +101,17 @@ class Settings(BaseSettings):
     )
     max_flops: PositiveInt = Field(_CORE.max_flops, description="One request's arithmetic.")
     max_seconds: PositiveFloat = Field(60, description="One request's time, waiting included.")
+    max_total_bytes: PositiveInt = Field(
+        default_factory=lambda: usable_memory() // 2,
+        description="The memory of all requests together; by default half of what is usable.",
+    )
+    max_wait_seconds: PositiveFloat = Field(
+        10, description="One request's wait for a thread or for memory."
+    )
+    max_idle_seconds: PositiveFloat = Field(
+        30, description="The time a client has to send its headers, or to move 64 KiB."
+    )
+    max_connections: PositiveInt = Field(4096, description="The connections that one worker holds.")
     max_queue: PositiveInt = Field(256, description="Long requests that one worker holds at once.")
     max_jobs: PositiveInt = Field(
         default_factory=usable_cores,
@@ -92,11 +126,35 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _needs_key_beyond_loopback(self) -> Self:
-        if self.api_key is None and not is_loopback(self.host):
+        for keys in filter(None, (self.api_key, self.predict_key)):
+            if not all(key.strip() for key in keys.get_secret_value().split(",")):
+                raise ValueError("a key is empty")
+        if self.api_key or self.api_key_file:
+            return self
+        if self.predict_key or "*" in self.cors_origins:
+            raise ValueError("--predict-key and --cors-origins '*' need an --api-key")
+        if not is_loopback(self.host):
             raise ValueError(
                 f"other machines can reach {self.host}, so set --api-key or GRADWIRE_API_KEY"
             )
         return self
+
+    def with_key_from_file(self) -> "Settings":
+        if self.api_key or self.api_key_file is None:
+            return self
+        if not self.api_key_file.exists():
+            self.api_key_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=self.api_key_file.parent) as file:
+                print(secrets.token_urlsafe(32), file=file, flush=True)
+                os.fsync(file.fileno())
+                os.link(file.name, self.api_key_file)
+        keys = ",".join(self.api_key_file.read_text().split()) or " "
+        return Settings.model_validate(dict(self) | {"api_key": keys})
+
+    @functools.cached_property
+    def work_bytes(self) -> int:
+        """The part of `max_total_bytes` that is for computing. The rest is for bodies."""
+        return self.max_total_bytes * 2 // 3
 
     @functools.cached_property
     def limits(self) -> Limits:

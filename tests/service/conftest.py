@@ -10,7 +10,7 @@ from tests.service.networks import NETWORK
 def server():
     with serving() as running:
         yield running
-        assert "Traceback" not in running.log()
+        assert "traceback" not in running.log().lower()
 
 
 @pytest.fixture

@@ -94,4 +94,4 @@ def test_sigterm_lets_a_request_finish():
         server.process.terminate()
         assert long.result().json()["outputs"]["result"]["data"] == [6 * 2**15]
         assert server.process.wait(30) == 0
-        assert "Traceback" not in server.log()
+        assert "traceback" not in server.log().lower()

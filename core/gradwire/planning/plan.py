@@ -77,10 +77,9 @@ class Plan:
         is_native = self._compiled and not self._compiled.mixed
         return self.cost.native_seconds if is_native else self.cost.interpreted_seconds
 
-    def prepare(self, weights: Weights) -> None:
-        """Do now what the first run with these weights would."""
-        if self._compiled:
-            weights.prepared(self._compiled.preparation)
+    def prepare(self, weights: Weights) -> tuple[Array, ...]:
+        """Do now what the first run with these weights would, and give `native`'s last inputs."""
+        return weights.prepared(self._compiled.preparation) if self._compiled else ()
 
     def run(
         self, arrays: Sequence[Array], stop: StopFlag | None = None, weights: Weights = NO_WEIGHTS

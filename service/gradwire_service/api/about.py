@@ -5,13 +5,16 @@ import platform
 from importlib.metadata import version
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 
 from gradwire.native.target import host
 from gradwire.ops.reference import describe_ops
 from gradwire_service import VERSION
 from gradwire_service.api.plumbing import Worker
+from gradwire_service.metrics import CONTENT_TYPE
+from gradwire_service.problems import Unavailable
 
 routes = APIRouter()
 
@@ -55,9 +58,17 @@ async def health() -> Health:
 
 
 @routes.get("/readyz")
-async def ready() -> Health:
-    """Tell whether the server takes requests. Only a worker that does is handed connections."""
+async def ready(runtime: Worker) -> Health:
+    """Tell whether the server takes requests."""
+    if runtime.is_draining:
+        raise Unavailable("the server is shutting down")
     return Health()
+
+
+@routes.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(request: Request) -> PlainTextResponse:
+    """Give Prometheus metrics, summed over all processes."""
+    return PlainTextResponse(request.app.state.metrics.text(), media_type=CONTENT_TYPE)
 
 
 @routes.get("/v1/ops")

@@ -76,6 +76,7 @@ def evaluate(
             results = call.run(entry, [*inputs.values(), *cotangents.values()])
             return named(entry.outputs, entry.gradients, results)
         except InputValueNeeded as needed:
+            call.is_repeatable = False  # Its plan depends on a number.
             known = (*computation.values, (needed.name, int(inputs[needed.name])))
             computation = dataclasses.replace(computation, values=known)
 
@@ -83,6 +84,7 @@ def evaluate(
 @routes.post("/v1/compute", ComputeReply)
 def compute(request: ComputeRequest, call: Call) -> dict[str, Any]:
     """Run a program, with gradients if asked."""
+    call.is_repeatable = True
     return evaluate(request, call)
 
 

@@ -16,6 +16,7 @@ from gradwire.models.model import Initialiser
 from gradwire_service.api.compute import ComputeReply, read_cotangents
 from gradwire_service.api.plumbing import FILE, TAKES_FILE, Worker, with_upload
 from gradwire_service.api.routes import Routes
+from gradwire_service.problems import Forbidden
 from gradwire_service.runtime import Call
 from gradwire_service.store.blobs import Chunk
 from gradwire_service.store.tensor_files import read_upload, serialized
@@ -147,10 +148,22 @@ def read_for(
     }
 
 
+def check_reveals_no_weights(definition: models.Definition, question: models.Question) -> None:
+    hidden = set(question.outputs or ()) - definition.outputs.keys()
+    if question.program is not None or hidden or set(question.wrt) - definition.inputs.keys():
+        raise Forbidden(
+            "this key gets only the model's outputs, and their gradients by its inputs",
+            "leave out the program and the other names, or use a full key",
+        )
+
+
 @routes.post("/v1/models/{name}/predict", PredictReply)
 def predict(request: PredictRequest, call: Call, name: Name) -> dict[str, Any]:
     """Run a stored model, with gradients if asked."""
     loaded = call.runtime.models.serving(name, request.version, call)
+    call.is_repeatable = True
+    if call.only_predicts:
+        check_reveals_no_weights(loaded.model.definition, request.question)
     inputs = read_for(loaded.model.definition, request.inputs, call)
     cotangents = None if request.cotangents is None else read_cotangents(request.cotangents, call)
     reply = models.predict(loaded.model, inputs, request.question, cotangents, call)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from fastapi import Depends, Query, Request
 
 from gradwire.errors import LimitError
+from gradwire.planning.interpreter import StopFlag
 from gradwire_service.runtime import Call, Runtime
 
 Result = TypeVar("Result")
@@ -48,6 +49,12 @@ async def with_upload(
                 if (size := size + len(chunk)) > limit:
                     raise too_large
                 await asyncio.to_thread(file.write, chunk)
-        return await runtime.threads.run(
-            lambda stop: work(path, Call(runtime, stop=stop)), request.receive()
-        )
+
+        def on_thread(stop: StopFlag) -> Result:
+            call = Call(runtime, stop)
+            try:
+                return work(path, call)
+            finally:
+                call.memory.release()
+
+        return await runtime.threads.run(on_thread, request.receive())

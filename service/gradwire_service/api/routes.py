@@ -9,9 +9,13 @@ from fastapi.params import Header
 from pydantic import BaseModel, ValidationError, create_model
 from starlette.routing import compile_path
 
-from gradwire_service.wire.decode import field_problem
+from gradwire_service.problems import InvalidField, Reply
+from gradwire_service.runtime import Call
+from gradwire_service.wire.decode import Numbers, field_problem
+from gradwire_service.wire.encode import encode
 from gradwire_service.wire.fields import Request
 
+_LONGEST_HEADER = 255
 Handler = TypeVar("Handler", bound=Callable[..., dict[str, Any]])
 
 
@@ -44,19 +48,40 @@ class Route:
             if any(isinstance(note, Header) for note in getattr(one.annotation, "__metadata__", ()))
         }
 
-    def arguments(
-        self, in_path: Mapping[str, str], query: bytes, headers: Mapping[bytes, bytes]
-    ) -> dict[str, Any]:
-        given = dict(parse_qsl(query.decode("latin-1"))) | dict(in_path)
-        given |= {
+    def arguments(self, in_path: Mapping[str, str], query: bytes) -> dict[str, Any]:
+        try:
+            given = dict(parse_qsl(query.decode("latin-1"))) | dict(in_path)
+            return dict(self._arguments.model_validate(given))
+        except ValidationError as error:
+            raise field_problem(error.errors()[0], self._arguments.model_fields) from None
+
+    def header_arguments(self, headers: Mapping[bytes, bytes]) -> dict[str, str]:
+        given = {
             name: headers[key].decode("latin-1")
             for name, key in self.header_names.items()
             if key in headers
         }
-        try:
-            return dict(self._arguments.model_validate(given))
-        except ValidationError as error:
-            raise field_problem(error.errors()[0], self._arguments.model_fields) from None
+        for name in (name for name, value in given.items() if len(value) > _LONGEST_HEADER):
+            raise InvalidField(
+                f"the header {self.header_names[name].decode()} is too long",
+                f"keep it to {_LONGEST_HEADER} characters",
+            )
+        return given
+
+    def decode(
+        self, call: Call, body: bytes, headers: Mapping[bytes, bytes]
+    ) -> tuple[Any, Numbers]:
+        """A route of another protocol has its own `decode` and `encode`. `body` ends in PADDING."""
+        return call.runtime.decoder.decode(self.request, body, call.reserve)
+
+    def wants_b64(self, request: Any) -> bool:
+        return getattr(request, "encoding", None) == "b64"
+
+    def encode(
+        self, content: dict[str, Any], request: Any, call: Call, headers: Mapping[bytes, bytes]
+    ) -> Reply:
+        text = encode(content, self.wants_b64(request), call.runtime.codec, call.reserve)
+        return Reply(call.status or self.status, text)
 
 
 class Routes(list[Route]):

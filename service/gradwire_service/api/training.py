@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from gradwire import training
 from gradwire.dtypes import Array
 from gradwire.models import Model
+from gradwire_service import metrics
 from gradwire_service.api.models import read_for
 from gradwire_service.api.routes import Routes
 from gradwire_service.runtime import Call
@@ -80,6 +81,7 @@ def _train_now(request: TrainRequest, call: Call, name: str, key: str | None) ->
             connection, draft, base.version.as_of(call.default_moves), request, result
         )
         versions.note_reply(connection, base.version.model_id, key, reply)
+    metrics.count_run(call.runtime.board, result.steps)
     return reply
 
 

@@ -68,6 +68,7 @@ class OpReply(BaseModel):
 
 
 def _run(request: OpRequest, call: Call) -> dict[str, Any]:
+    call.is_repeatable = True
     try:
         found = evaluate(request.as_program, call)
     except GradwireError as error:

@@ -1,6 +1,6 @@
 """Starts the service's child processes, which never outlive their parent."""
 
-import logging
+import contextlib
 import os
 import pickle
 import queue
@@ -45,11 +45,8 @@ def send(pipe: IO[bytes] | None, message: object) -> None:
 
 def end(child: "subprocess.Popen[bytes]") -> None:
     child.kill()
-    child.communicate()
-
-
-def set_up_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="gradwire: %(message)s")
+    with contextlib.suppress(BrokenPipeError):
+        child.communicate()
 
 
 def messages_from_parent() -> Iterator[Any]:

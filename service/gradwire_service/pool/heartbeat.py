@@ -7,6 +7,11 @@ import threading
 import time
 from typing import NamedTuple
 
+from gradwire_service import logs
+from gradwire_service.board import Board
+from gradwire_service.pool import children
+from gradwire_service.settings import Settings
+
 HEARTBEAT_SECONDS = 0.25
 _FORMAT = struct.Struct("2i")
 
@@ -36,3 +41,10 @@ class Heartbeat:
                 time.sleep(HEARTBEAT_SECONDS)
 
         threading.Thread(target=beat, daemon=True).start()
+
+
+def join_supervisor() -> tuple[Settings, Heartbeat, Board]:
+    """The first thing that a supervised process does."""
+    settings, channel, board, row = next(children.messages_from_parent())
+    logs.set_up(settings.log)
+    return settings, Heartbeat(channel), Board(board, row)

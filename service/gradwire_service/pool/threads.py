@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gradwire.errors import StoppedError
 from gradwire.planning.interpreter import StopFlag
+from gradwire_service.board import QUEUED, Board
 from gradwire_service.problems import DeadlinePassed, QueueFull
 from gradwire_service.settings import Settings
 
@@ -18,8 +19,8 @@ _THREADS = 4  # They share a core; there are several so that a long request bloc
 
 
 class Threads:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, board: Board) -> None:
+        self._settings, self._gauges = settings, board.mine
         self._executor = ThreadPoolExecutor(_THREADS, "compute")
         self._held: set[object] = set()
         self._lanes = weakref.WeakValueDictionary[str, asyncio.Lock]()
@@ -32,7 +33,15 @@ class Threads:
             if lane is None
             else self._lanes.setdefault(lane, asyncio.Lock())
         ):
-            return await asyncio.wrap_future(self._executor.submit(_unless_stopped, work, stop))
+            job = self._executor.submit(_unless_stopped, work, stop)
+            result = asyncio.wrap_future(job)
+            await asyncio.wait([result], timeout=self._settings.max_wait_seconds)
+            if job.cancel():  # Only one that has not begun can be cancelled.
+                raise QueueFull(
+                    f"the request waited {self._settings.max_wait_seconds:g} seconds for a thread",
+                    "try again shortly, or raise the setting max_wait_seconds",
+                )
+            return await result
 
     async def run(
         self,
@@ -51,6 +60,7 @@ class Threads:
             # It keeps its place in the queue until its thread has really let go.
             result = asyncio.ensure_future(self._in_turn(work, stop, lane))
             self._held.add(result)
+            self._gauges[QUEUED] = len(self._held)
             result.add_done_callback(self._forget)
             either: list[asyncio.Future[Any]] = [result, gone]
             await asyncio.wait(either, timeout=settings.max_seconds, return_when="FIRST_COMPLETED")
@@ -69,6 +79,7 @@ class Threads:
 
     def _forget(self, result: asyncio.Future[Any]) -> None:
         self._held.discard(result)
+        self._gauges[QUEUED] = len(self._held)
         if not result.cancelled():
             result.exception()  # Nobody may be left to look at it.
 

@@ -11,77 +11,81 @@ import uvicorn
 from sqlalchemy.exc import DBAPIError
 
 from gradwire.errors import GradwireError
-from gradwire_service.api.app import App
+from gradwire_service.api.front import Front
+from gradwire_service.board import CONNECTIONS
 from gradwire_service.housekeeping import Housekeeping
-from gradwire_service.pool import children
-from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat, Heartbeat
+from gradwire_service.http.connection import Connection
+from gradwire_service.logs import log
+from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat, Heartbeat, join_supervisor
 from gradwire_service.runtime import Runtime
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, runtime: Runtime, heartbeat: Heartbeat) -> None:
+    def __init__(self, front: Front, heartbeat: Heartbeat) -> None:
+        config = uvicorn.Config(
+            front.api,
+            loop="uvloop",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            server_header=False,
+        )
         super().__init__(config)
-        self._runtime, self._heartbeat, self._channel = runtime, heartbeat, heartbeat.channel
-        self._housekeeping = Housekeeping(runtime)
+        self._front, self._runtime, self._heartbeat = front, front.runtime, heartbeat
+        self._housekeeping = Housekeeping(front.runtime)
         self._arriving: set[asyncio.Task[Any]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        asyncio.get_running_loop().add_reader(self._channel, self._take_connections)
+        asyncio.get_running_loop().add_reader(self._heartbeat.channel, self._take_connections)
         self._beat()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._runtime.is_draining = True
+        self._take_connections()
+        await asyncio.gather(*self._arriving)
         await super().shutdown(sockets)
 
     def _beat(self) -> None:
         """This runs on the event loop, so that a hung loop goes quiet."""
-        connections = len(self.server_state.connections) + len(self._arriving)
-        self._heartbeat.send(Beat(connections, self._housekeeping.models_with_jobs))
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
-
-    def _protocol(self) -> asyncio.Protocol:
-        make: Any = self.config.http_protocol_class
-        protocol: asyncio.Protocol = make(self.config, self.server_state, {})
-        return protocol
+        connections: list[Any] = list(self.server_state.connections)
+        self._runtime.board.mine[CONNECTIONS] = len(connections)
+        self._heartbeat.send(
+            Beat(len(connections) + len(self._arriving), self._housekeeping.models_with_jobs)
+        )
+        self._front.replays.find(None)  # Lets go of a deleted model, though no request comes.
+        for connection in connections:
+            connection.tick(HEARTBEAT_SECONDS)
 
     async def _adopt(self, descriptor: int) -> None:
         with contextlib.suppress(OSError):  # The client has gone already.
-            connection = socket.socket(fileno=descriptor)
-            await asyncio.get_running_loop().connect_accepted_socket(self._protocol, connection)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: Connection(self._front, self.server_state), socket.socket(fileno=descriptor)
+            )
 
     def _take_connections(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                for descriptor in socket.recv_fds(self._channel, 1, 1)[1]:
+                for descriptor in socket.recv_fds(self._heartbeat.channel, 1, 1)[1]:
                     task = asyncio.create_task(self._adopt(descriptor))
                     self._arriving.add(task)
                     task.add_done_callback(self._arriving.discard)
 
 
 def main() -> None:
-    settings, descriptor = next(children.messages_from_parent())
-    children.set_up_logging()
+    settings, heartbeat, board = join_supervisor()
     try:
-        runtime = Runtime(settings)
+        runtime = Runtime(settings, board)
     except (OSError, DBAPIError, GradwireError) as error:
-        cause = getattr(error, "orig", error)
-        sys.exit(f"gradwire: cannot use the data directory {settings.data_dir}: {cause}")
+        log.error(
+            "cannot use the data directory %s: %s", settings.data_dir, getattr(error, "orig", error)
+        )
+        sys.exit(1)
     sys.setswitchinterval(0.001)  # How long a busy compute thread may keep the loop waiting.
-    config = uvicorn.Config(
-        App(runtime),
-        loop="uvloop",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # Longer than proxies and client pools keep a connection idle.
-    )
+    server = _Server(Front(runtime), heartbeat)
     gc.freeze()
-    _Server(config, runtime, Heartbeat(descriptor)).run()
+    server.run()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Immutable files, named by a random id and their checksum."""
 
 import contextlib
+import errno
 import os
+import shutil
 import tempfile
 import time
 import uuid
@@ -13,6 +15,7 @@ from gradwire_service.problems import Damaged
 
 Chunk = bytes | memoryview
 _READ_BYTES = 1 << 20
+_SPARE_BYTES = 16 << 20
 
 
 def sync_folder(folder: Path) -> None:
@@ -48,12 +51,19 @@ class Blobs:
                     file.write(chunk)
                     checksum = zlib.crc32(chunk, checksum)
                 file.flush()
+                self._check_room()
                 os.fsync(file.fileno())
             sync_folder(self._folder)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
         return f"{path.name}.{_checksum(checksum)}"
+
+    def _check_room(self) -> None:
+        """The last of the disk is the catalogue's, so that a delete can still be committed."""
+        usage = shutil.disk_usage(self._folder)
+        if usage.free < min(_SPARE_BYTES, usage.total // 8):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def local(self, blob: str) -> Path:
         """Give a checked file to read. Raises FileNotFoundError if it has been removed."""

@@ -2,8 +2,9 @@
 
 import contextlib
 import fcntl
+import mmap
+import os
 import sqlite3
-import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,9 +36,13 @@ class Database:
         event.listen(self.engine, "connect", _configure)
         with (self._locks / "migration").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            with (self._locks / "generation").open("a+b") as file:
+                file.write(bytes(8 - file.tell()))
+                file.flush()
+                self._generation = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
             self._migrate()
         self._watcher = sqlite3.connect(path, check_same_thread=False).cursor()
-        self._watching = threading.Lock()
+        self._data_version = None
 
     def _migrate(self) -> None:
         with self.writing() as connection:
@@ -66,15 +71,26 @@ class Database:
         """All the reads see one moment."""
         return self._transaction("BEGIN")
 
-    def writing(self) -> contextlib.AbstractContextManager[Connection]:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Connection]:
         """Writers go one at a time, so what one has read stays true until it commits."""
-        return self._transaction("BEGIN IMMEDIATE")
+        with self._transaction("BEGIN IMMEDIATE") as connection:
+            yield connection
+        self._announce()
+
+    def _announce(self) -> None:
+        self._generation[0] = int.from_bytes(os.urandom(8), signed=True)
 
     def generation(self) -> int:
-        """A number that differs after any commit, by any process. It takes microseconds."""
-        with self._watching:
-            number: int = self._watcher.execute("PRAGMA data_version").fetchall()[0][0]
-            return number
+        """A number in shared memory, which any process changes before it acknowledges a commit."""
+        return self._generation[0]
+
+    def poll(self) -> None:
+        """Announce a commit whose writer died before it could. Only one thread may call this."""
+        (version,) = self._watcher.execute("PRAGMA data_version").fetchall()
+        if version != self._data_version:
+            self._data_version = version
+            self._announce()
 
     @contextlib.contextmanager
     def try_lock(self, key: str) -> Iterator[bool]:

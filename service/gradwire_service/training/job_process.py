@@ -10,8 +10,11 @@ from typing import Any
 from gradwire.errors import StoppedError
 from gradwire.programs.runner import Entry, Runner, Traceable
 from gradwire.training import Training
-from gradwire_service.pool import children
-from gradwire_service.pool.heartbeat import Heartbeat
+from gradwire_service import metrics
+from gradwire_service.board import Board
+from gradwire_service.budget import Reservation
+from gradwire_service.logs import log
+from gradwire_service.pool.heartbeat import join_supervisor
 from gradwire_service.problems import InternalError, details_of
 from gradwire_service.settings import Settings
 from gradwire_service.store import jobs
@@ -30,24 +33,35 @@ _IDLE_SECONDS = 2.0
 
 
 class _JobRunner(Runner):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, board: Board) -> None:
         super().__init__(settings.limits)
+        self.memory = Reservation.for_work(board, settings)
         self.stop, self._compiles = bytearray(1), settings.compile != "never"
 
     def entry(self, key: Traceable, compiled: bool = False) -> Entry:
-        if self._compiles:
-            return super().entry(key)
-        return self.remembered((Entry, key), lambda: Entry(key, self.limits))
+        entry = (
+            super().entry(key)
+            if self._compiles
+            else self.remembered((Entry, key), lambda: Entry(key, self.limits))
+        )
+        self.memory.grow(entry.plan.cost.peak_bytes, float("inf"), self.stop)
+        return entry
 
 
 class _Job:
     """The caller holds the model's turn."""
 
     def __init__(
-        self, settings: Settings, storage: Storage, job_id: str, leaving: threading.Event
+        self,
+        settings: Settings,
+        board: Board,
+        storage: Storage,
+        job_id: str,
+        leaving: threading.Event,
     ) -> None:
         self._storage, self._id, self._leaving = storage, job_id, leaving
-        self._models, self._runner = Models(storage, 1), _JobRunner(settings)
+        self._models, self._runner = Models(storage, 1), _JobRunner(settings, board)
+        self._board = board
         self._owner, self._epochs_told = uuid.uuid4().hex, 0
 
     def run(self) -> None:
@@ -63,8 +77,11 @@ class _Job:
                     connection, self._id, "failed", {"error": details_of(error)}, self._owner
                 )
             self._storage.release(unused)
+            metrics.count(self._board, "job_failures")
+            log.warning("a job failed", extra={"fields": {"job": self._id}})
         finally:
             over.set()
+            self._runner.memory.release()
 
     def _watch(self, over: threading.Event) -> None:
         """Stop the native code soon after a cancellation, however long a step is."""
@@ -108,6 +125,7 @@ class _Job:
             reply = runs.commit(connection, draft, base, request, result)
             del reply["history"]
             draft.removed += jobs.end(connection, self._id, "succeeded", reply, self._owner)
+        metrics.count_run(self._board, result.steps)
 
     def _run_to_end(self, training: Training) -> None:
         report_at, checkpoint_at = 0.0, time.monotonic() + _CHECKPOINT_SECONDS
@@ -141,12 +159,11 @@ class _Job:
 
 
 def main() -> None:
-    settings, descriptor = next(children.messages_from_parent())
-    children.set_up_logging()
+    settings, heartbeat, board = join_supervisor()
     os.nice(19)  # Serving comes first.
     leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: leaving.set())
-    Heartbeat(descriptor).keep_beating()
+    heartbeat.keep_beating()
     storage, last_seen = Storage(settings.data_dir), time.monotonic()
     while not leaving.is_set() and time.monotonic() - last_seen < _IDLE_SECONDS:
         with storage.reading() as connection:
@@ -154,7 +171,7 @@ def main() -> None:
         for job_id, model_id in waiting:
             with storage.database.try_lock(model_id) as held:
                 if held and not leaving.is_set():
-                    _Job(settings, storage, job_id, leaving).run()
+                    _Job(settings, board, storage, job_id, leaving).run()
             last_seen = time.monotonic()
         time.sleep(0.02)
 

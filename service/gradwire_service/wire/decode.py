@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,12 +19,13 @@ from gradwire.planning.cache import Cache
 from gradwire_service.problems import InvalidField, InvalidTensor, NotJson
 from gradwire_service.settings import Settings
 from gradwire_service.wire import plain
+from gradwire_service.wire.encode import Reserve
 from gradwire_service.wire.native import Codec
-from gradwire_service.wire.scanner import PADDING, SPAN_WORDS, TEXT
+from gradwire_service.wire.scanner import PADDING, SHAPE_WORDS, TEXT
 from gradwire_service.wire.tensors import Span, WireTensor
 
 Request = TypeVar("Request", bound=BaseModel)
-_SPAN = struct.Struct(f"{SPAN_WORDS}q")
+_SPAN, _SHAPE = struct.Struct("2q"), struct.Struct(f"{SHAPE_WORDS}q")
 _UNION_TAG = re.compile(
     r"(function-|constrained-|list\[)"
 )  # pydantic's names for a union's members.
@@ -58,17 +59,34 @@ def field_problem(error: ErrorDetails, known: Iterable[str] = ()) -> InvalidFiel
 class Numbers:
     """Reads the tensors of one body."""
 
-    def __init__(self, decoder: "Decoder", body: bytes, spans: bytes) -> None:
+    def __init__(
+        self,
+        decoder: "Decoder",
+        body: bytes = b"",
+        spans: bytes = b"",
+        shapes: bytes = b"",
+        reserve: Reserve = lambda size: None,
+    ) -> None:
         self._codec, self._limits = decoder.codec, decoder.settings.limits
-        self._body, self._spans = body, spans
-        self._arrays: dict[WireTensor, Array] = {}
+        self._body, self._spans, self._shapes, self._reserve = body, spans, shapes, reserve
+        self.arrays: dict[WireTensor, Array] = {}
+        self.defaults: dict[WireTensor, DType | None] = {}
+        self._direct: dict[int, tuple[Callable[..., int], Array]] = {}
+        self._held_bytes = 0
+
+    def direct_read(self, tensor: WireTensor) -> tuple[Callable[..., int], int, Array] | None:
+        """Where native code alone read a tensor, give that code, the span and what it filled."""
+        if type(tensor.content) is Span and (found := self._direct.get(tensor.content.number)):
+            return found[0], tensor.content.number, found[1]
+        return None
 
     def read(self, name: str, tensor: WireTensor, default: DType | None = None) -> Array:
         """`default` is for a tensor that names no dtype."""
-        array = self._arrays.get(tensor)
+        array = self.arrays.get(tensor)
         if array is None:
             try:
-                array = self._arrays[tensor] = self._read(tensor, tensor.dtype or default)
+                array = self.arrays[tensor] = self._read(tensor, tensor.dtype or default)
+                self.defaults[tensor], self._held_bytes = default, self._held_bytes + array.nbytes
             except (InvalidTensor, LimitError) as error:
                 error.problem = f"tensor {brief(name)}: {error.problem}"
                 raise
@@ -77,17 +95,22 @@ class Numbers:
     def _read(self, tensor: WireTensor, dtype: DType | None) -> Array:
         content, numbers = tensor.content, None
         if type(content) is Span:
-            start, end, rank, *sizes = _SPAN.unpack_from(self._spans, content.number * _SPAN.size)
+            number = content.number
+            start, end = _SPAN.unpack_from(self._spans, number * _SPAN.size)
+            rank, *sizes = _SHAPE.unpack_from(self._shapes, number * _SHAPE.size)
+            self._reserve(
+                self._held_bytes
+                + (end - start if rank == TEXT else 12 * min(math.prod(sizes[:rank]), end - start))
+            )
             if tensor.is_b64 and rank == TEXT:
                 numbers = _from_base64(
                     memoryview(self._body)[start + 1 : end - 1], dtype or FLOAT32
                 )
             elif not tensor.is_b64 and rank > 0 and math.prod(sizes[:rank]) < end - start:
-                numbers = self._read_natively(
-                    start, end, sizes[:rank], real_dtype(dtype or FLOAT32)
-                )
+                numbers = self._read_natively(number, sizes[:rank], real_dtype(dtype or FLOAT32))
             if numbers is None:
-                content = plain.parse_json(self._body[start:end], start=start)
+                self._reserve(self._held_bytes + plain.memory_for(text := self._body[start:end]))
+                content = plain.parse_json(text, start=start)
         if numbers is None and tensor.is_b64:
             numbers = _from_base64(content, dtype or FLOAT32) if isinstance(content, str) else None
             if numbers is None:
@@ -110,16 +133,17 @@ class Numbers:
     def _check_rank(self, shape: Shape) -> None:
         self._limits.check("max_rank", "its rank is", len(shape), "merge some axes")
 
-    def _read_natively(self, start: int, end: int, shape: list[int], dtype: DType) -> Array | None:
+    def _read_natively(self, number: int, shape: list[int], dtype: DType) -> Array | None:
         codec = self._codec
-        if dtype is FLOAT32:
-            array = np.empty(shape, dtype)
-            return array if codec.read_float32(self._body, start, end, array) else None
-        wide = np.empty(shape, FLOAT64 if dtype.kind == "f" else INT64)
-        read = codec.read_float64 if dtype.kind == "f" else codec.read_int64
-        if not read(self._body, start, end, wide):
+        read, kind = (
+            (codec.read_float64, FLOAT64) if dtype.kind == "f" else (codec.read_int64, INT64)
+        )
+        read, kind = (codec.read_float32, dtype) if dtype is FLOAT32 else (read, kind)
+        wide = np.empty(shape, kind)
+        if not read(self._body, self._spans, number, wide):
             return None
-        if dtype == wide.dtype:
+        if dtype is kind:
+            self._direct[number] = read, wide
             return wide
         with np.errstate(over="ignore"):
             array = wide.astype(dtype)
@@ -177,7 +201,9 @@ class Decoder:
         # Callers repeat a request with new numbers, so its envelope is checked only once.
         self._requests = Cache[Any](_CACHED_ENVELOPE_BYTES)
 
-    def decode(self, model: type[Request], body: bytes) -> tuple[Request, Numbers]:
+    def decode(
+        self, model: type[Request], body: bytes, reserve: Reserve = lambda size: None
+    ) -> tuple[Request, Numbers]:
         """`body` ends in PADDING."""
         scanned = self.codec.scan(body, self.settings.max_json_depth)
         if type(scanned) is int:
@@ -186,10 +212,11 @@ class Decoder:
                 "flatten it, or raise the setting max_json_depth",
             )
         if scanned is not None:
-            envelope, spans = scanned
+            envelope, spans, shapes = scanned
             request = self._requests.get((model, envelope)) or self._check_envelope(model, envelope)
             if request is not None:
-                return request, Numbers(self, body, spans)
+                return request, Numbers(self, body, spans, shapes, reserve)
+        reserve(plain.memory_for(body))
         return self.decode_plainly(model, body)
 
     def _check_envelope(self, model: type[Request], envelope: bytes) -> Request | None:
@@ -210,4 +237,4 @@ class Decoder:
             request = model.model_validate(plain.parse_json(body[: -len(PADDING)]), context=[])
         except ValidationError as error:
             raise field_problem(error.errors()[0], model.model_fields) from None
-        return request, Numbers(self, body, b"")
+        return request, Numbers(self)

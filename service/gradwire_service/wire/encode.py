@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -15,6 +16,7 @@ from gradwire_service.wire.native import Codec
 from gradwire_service.wire.number_writer import MOST_BYTES, SPARE_BYTES
 
 Piece = bytes | memoryview
+Reserve = Callable[[int], None]  # Told of memory before it is taken.
 
 
 def spelled(value: Any) -> Any:
@@ -32,46 +34,62 @@ def _opening(dtype: DType, shape: Shape, as_b64: bool) -> bytes:
     return f'{{"dtype":"{dtype.name}","shape":[{",".join(map(str, shape))}],{field}'.encode()
 
 
-def _numbers(array: Array, codec: Codec) -> Piece:
-    flat = array.ravel()
-    if flat.dtype is not FLOAT32:
-        flat = (
-            flat.astype(FLOAT32)
-            if flat.dtype == FLOAT16
-            else flat.view(UINT8 if flat.dtype == BOOL else real_dtype(flat.dtype))
-        )
-    if flat.dtype == FLOAT32:
-        text = np.empty(flat.size * MOST_BYTES + SPARE_BYTES, UINT8)
-        return text.data[: max(codec.write_float32(flat, text) - 1, 0)]
+def _as_base64(array: Array) -> Piece:
+    return pybase64.b64encode(array.ravel().view(UINT8).data)
+
+
+def _by_orjson(array: Array) -> Piece:
+    flat = array.ravel().view(UINT8 if array.dtype == BOOL else real_dtype(array.dtype))
     written = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY)
     if flat.dtype == FLOAT64 and not (finite := np.isfinite(flat)).all():  # orjson wrote null.
-        names = (
-            b'"NaN"' if x != x else b'"Infinity"' if x > 0 else b'"-Infinity"'
-            for x in flat[~finite].tolist()
-        )
+        names = (b'"%b"' % json.dumps(x).encode() for x in flat[~finite].tolist())
         written = written.replace(b"null", b"%b") % tuple(names)
     return memoryview(written)[1:-1]
 
 
-def _write(value: Any, pieces: list[Piece], as_b64: bool, codec: Codec) -> None:
+def writer_for(like: Array, as_b64: bool, codec: Codec) -> Callable[[Array], Piece]:
+    """Give what writes the numbers of contiguous arrays like this one. It reuses its buffer."""
+    if as_b64:
+        return _as_base64
+    if not like.size:
+        return lambda x: b""
+    if real_dtype(like.dtype) not in (FLOAT16, FLOAT32):
+        return _by_orjson
+    count, write = like.size * (2 if like.dtype.kind == "c" else 1), codec.write_float32
+    text = np.empty(count * MOST_BYTES + SPARE_BYTES, UINT8)
+    view = text.data
+    if like.dtype == FLOAT16:
+        return lambda x: view[: write(x.astype(FLOAT32), text, count) - 1]
+    return lambda x: view[: write(x, text, count) - 1]
+
+
+def _lay_out(value: Any, parts: list[Any], as_b64: bool) -> None:
     if type(value) is np.ndarray:
-        pieces.append(_opening(value.dtype, value.shape, as_b64))
-        if as_b64:
-            pieces += pybase64.b64encode(value.ravel().view(UINT8).data), b'"}'
-        else:
-            pieces += _numbers(value, codec), b"]}"
+        parts[-1] += _opening(value.dtype, value.shape, as_b64)
+        parts += value, bytearray(b'"}' if as_b64 else b"]}")
     elif type(value) is dict and value:
         separator = b"{"
         for key, item in value.items():
-            pieces += separator, encode_basestring_ascii(key).encode(), b":"
-            _write(item, pieces, as_b64, codec)
+            parts[-1] += b"%b%b:" % (separator, encode_basestring_ascii(key).encode())
+            _lay_out(item, parts, as_b64)
             separator = b","
-        pieces.append(b"}")
+        parts[-1] += b"}"
     else:
-        pieces.append(orjson.dumps(value))
+        parts[-1] += orjson.dumps(value)
 
 
-def encode(reply: dict[str, Any], as_b64: bool, codec: Codec) -> bytes:
-    pieces: list[Piece] = []
-    _write(reply, pieces, as_b64, codec)
-    return b"".join(pieces)
+def layout(reply: dict[str, Any], as_b64: bool) -> list[Any]:
+    """Give the reply's text, with each array in the place of its numbers: at the odd positions."""
+    parts = [bytearray()]
+    _lay_out(reply, parts, as_b64)
+    return parts
+
+
+def encode(
+    reply: dict[str, Any], as_b64: bool, codec: Codec, reserve: Reserve = lambda size: None
+) -> bytes:
+    parts = layout(reply, as_b64)
+    arrays = parts[1::2]
+    reserve(sum(x.nbytes for x in arrays) * (4 if as_b64 else 9))  # Arrays, pieces and the whole.
+    parts[1::2] = [writer_for(x, as_b64, codec)(np.asarray(x, order="C")) for x in arrays]
+    return b"".join(parts)

@@ -168,10 +168,14 @@ def _double(high: Value, low: Value, scale: Value) -> tuple[Value, Value]:
 
 
 def read_function(module: Module, type: Type) -> Function:
-    """`read(padded_body, start, end, array)` gives 1 if it filled the array (not empty)."""
+    """`read(padded_body, spans, number, array)` gives 1 if that span filled the array."""
     function = objects.builtin_function(module)
-    body, start, end, array = (objects.item(function.parameters[1], n) for n in range(4))
-    start, end, text = objects.integer(start), objects.integer(end), objects.bytes_data(body)
+    body, spans, number, array = (objects.item(function.parameters[1], n) for n in range(4))
+    span, text = (
+        objects.bytes_data(spans).offset(objects.integer(number) * 2, I64),
+        objects.bytes_data(body),
+    )
+    start, end = span.load(I64), span.offset(1, I64).load(I64)
     reader = module.define(_Reader(module, type).emit())
     with objects.gil_released(end - start > _LONG_TEXT):
         reached = function.call(reader, POINTER, text.offset(start), array)

@@ -129,10 +129,13 @@ def _writer(module: Module) -> Function:
 
 
 def write_function(module: Module) -> Function:
-    """`write(flat_array, byte_array)` writes each number and a comma, and gives the length."""
+    """`write(array, byte_array, count)` writes each number and a comma, and gives the length."""
     function = objects.builtin_function(module)
     source, target = (objects.item(function.parameters[1], n) for n in range(2))
-    count, start = objects.array_shape(source).load(I64), objects.array_data(target)
+    count, start = (
+        objects.integer(objects.item(function.parameters[1], 2)),
+        objects.array_data(target),
+    )
     writer = module.define(_writer(module))
     with objects.gil_released(count > _MANY):
         end = function.call(writer, POINTER, objects.array_data(source), count, start)

@@ -38,6 +38,11 @@ def _integer(text: str) -> int | float | Decimal:
     return -0.0 if text == "-0" else int(text) if len(text) < _FAR_DIGITS else Decimal(text)
 
 
+def memory_for(text: bytes) -> int:
+    """About the most that parsing and converting take: Python's objects dwarf their text."""
+    return 6 * len(text) + 80 * (text.count(b",") + text.count(b"[")) + 200 * text.count(b"{")
+
+
 def parse_json(text: bytes, constant: Callable[[str], Any] = str, start: int = 0) -> Any:
     """A bare NaN or Infinity becomes its string. `start` is where `text` lies in the body."""
     try:

@@ -1,7 +1,7 @@
 """Native code that cuts the tensors' numbers out of a body, and leaves a small envelope.
 
 Each list that is an object's value, and each string under "b64", becomes the token NaN in the
-envelope and a row in a table of spans. Nothing here checks the grammar: the envelope is parsed as
+envelope and a row in two tables, of spans and of shapes. Nothing here checks the grammar: the envelope is parsed as
 JSON, and so is any span that the native number reader does not take.
 """
 
@@ -11,7 +11,7 @@ from gradwire.native.values import I64, POINTER, U8, U32, Value
 
 PADDING = bytes(64)  # Follows every body, so that vectors may read past its end.
 MOST_AXES = 9
-SPAN_WORDS = 3 + MOST_AXES  # Start, end, rank and sizes.
+SHAPE_WORDS = 1 + MOST_AXES  # The rank, then the sizes. A span has a start and an end.
 TEXT, UNKNOWN_RANK = -1, 0
 _MOST_SPANS = 512
 _LARGEST_ENVELOPE = 128 << 10
@@ -35,7 +35,8 @@ class _Scanner:
         self.end = function.call("PyBytes_Size", I64, body) - len(PADDING)
         self.most_depth = objects.integer(objects.item(args, 1))
         self.envelope = function.array(U8, _LARGEST_ENVELOPE)
-        self.spans = function.array(I64, (_MOST_SPANS + 1) * SPAN_WORDS)
+        self.spans = function.array(I64, (_MOST_SPANS + 1) * 2)
+        self.shapes = function.array(I64, (_MOST_SPANS + 1) * SHAPE_WORDS)
         self.at, self.copied, self.written, self.count, self.depth, self.key = (
             Variable(function.index(0)) for _ in range(6)
         )
@@ -81,12 +82,18 @@ class _Scanner:
             target.offset(size).store(function.constant(U32, int.from_bytes(suffix, "little")))
             self.written.set(self.written.get() + size + len(suffix))
 
-    def span(self) -> Value:
-        return self.spans.offset(self.count.get() * SPAN_WORDS, I64)
+    def shape(self) -> Value:
+        return self.shapes.offset(self.count.get() * SHAPE_WORDS, I64)
+
+    def fresh_shape(self) -> Value:
+        """Unused sizes are zero, so that equal shapes are equal bytes."""
+        self.shape().store(self.function.constant(I64, 0, SHAPE_WORDS))
+        return self.shape()
 
     def cut(self, start: Value, stop: Value, rank: Value, loop: Loop) -> None:
-        for word, value in enumerate((start, stop, rank)):
-            self.span().offset(word, I64).store(value)
+        self.shape().store(rank)
+        for word, value in enumerate((start, stop)):
+            self.spans.offset(self.count.get() * 2 + word, I64).store(value)
         self.copy_up_to(start, b"NaN ")
         self.gave_up.set(self.gave_up.get() | self.count.get().eq(_MOST_SPANS))
         self.count.set((self.count.get() + 1).at_most(_MOST_SPANS))
@@ -96,7 +103,7 @@ class _Scanner:
 
     def try_list(self, start: Value, outer: Loop) -> None:
         """Find where a list ends, and take its shape from its first rows."""
-        function, sizes = self.function, self.span().offset(3, I64)
+        function, sizes = self.function, self.fresh_shape().offset(1, I64)
         at, depth, rank = Variable(start), Variable(function.index(0)), Variable(function.index(0))
         deepest_open = Variable(function.index(0))  # Of the first lists, whose commas still count.
         with function.forever() as loop:
@@ -160,12 +167,9 @@ class _Scanner:
             start = self.skip_space(at + 1)
             first = self.byte(start)
             with function.when(first.eq(ord('"')) & self.key_is(b"b64")):
-                self.cut(
-                    start,
-                    (self.closing_quote(start) + 1).at_most(self.end),
-                    function.index(TEXT),
-                    loop,
-                )
+                stop = (self.closing_quote(start) + 1).at_most(self.end)
+                self.fresh_shape().offset(1, I64).store(stop - start)
+                self.cut(start, stop, function.index(TEXT), loop)
             loop.repeat_if(first.ne(ord("[")) | self.byte(self.skip_space(start + 1)).eq(ord("]")))
             for name in _FIELDS_THAT_ARE_NOT_TENSORS:
                 loop.repeat_if(self.key_is(name))
@@ -175,9 +179,10 @@ class _Scanner:
             function.finish(objects.none(function))
         parts = (
             (self.envelope, self.written.get()),
-            (self.spans, self.count.get() * (8 * SPAN_WORDS)),
+            (self.spans, self.count.get() * 16),
+            (self.shapes, self.count.get() * (8 * SHAPE_WORDS)),
         )
-        result = function.call("PyTuple_New", POINTER, function.index(2))
+        result = function.call("PyTuple_New", POINTER, function.index(len(parts)))
         for position, part in enumerate(parts):
             content = function.call("PyBytes_FromStringAndSize", POINTER, *part)
             objects.tuple_items(result).offset(position, POINTER).store(content)
@@ -186,7 +191,7 @@ class _Scanner:
 
 
 def scan_function(module: Module) -> Function:
-    """`scan(padded_body, most_depth)` gives (envelope, spans) as bytes.
+    """`scan(padded_body, most_depth)` gives (envelope, spans, shapes) as bytes.
 
     It gives None for a body that must be parsed whole, and a depth that is past the most.
     """
