@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,14 @@ import pytest
 
 from tests.servers import has_ended, serving, wait_for
 
-# Minutes of work that needs next to no memory.
-ENDLESS = "max(broadcast_to(2.0, [2000, 10 ** 6]) @ broadcast_to(3.0, [10 ** 6, 2000]))"
-ROOMY = ("--max-memory-bytes", 10**11)
+
+def products(doublings, size=2048):
+    """A program of 2 ** doublings matrix products, which needs little memory and gives 1."""
+    lines = [f"f0 = lambda a: a @ a / {size}", *(f"f{n + 1} = lambda a: f{n}(f{n}(a))" for n in range(doublings))]
+    return "\n".join([*lines, f"max(f{doublings}(ones([{size}, {size}])))"])
+
+
+ENDLESS = products(9)  # Half a minute, at the least.
 
 
 def is_busy(worker):
@@ -21,7 +27,7 @@ def is_busy(worker):
 
 
 def test_a_long_request_holds_up_no_other_and_stops_at_its_deadline():
-    with serving("--max-seconds", 4, *ROOMY) as server, ThreadPoolExecutor() as pool:
+    with serving("--max-seconds", 4) as server, ThreadPoolExecutor() as pool:
         long = pool.submit(server.compute, ENDLESS)
         (worker,) = server.workers()
         wait_for(lambda: server.plans()["compiled"] and is_busy(worker))
@@ -33,12 +39,12 @@ def test_a_long_request_holds_up_no_other_and_stops_at_its_deadline():
 
 
 def test_a_full_queue_refuses_and_frees_up_when_its_callers_go():
-    with serving("--max-queue", 2, *ROOMY) as server:
+    with serving("--max-queue", 2) as server:
         with contextlib.ExitStack() as callers:
             for _ in range(2):
                 caller = http.client.HTTPConnection(server.url.removeprefix("http://"))
                 callers.callback(caller.close)
-                caller.request("POST", "/v1/compute", f'{{"program": "{ENDLESS}"}}')
+                caller.request("POST", "/v1/compute", json.dumps({"program": ENDLESS}))
             wait_for(lambda: server.plans()["compiled"])
             refusal = server.compute("1")
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
@@ -88,10 +94,10 @@ def test_nothing_outlives_the_supervisor():
 
 
 def test_sigterm_lets_a_request_finish():
-    with serving(*ROOMY) as server, ThreadPoolExecutor() as pool:
-        long = pool.submit(server.compute, ENDLESS.replace("10 ** 6", "2 ** 15"))
+    with serving() as server, ThreadPoolExecutor() as pool:
+        long = pool.submit(server.compute, products(4))
         wait_for(lambda: server.plans()["compiled"])
         server.process.terminate()
-        assert long.result().json()["outputs"]["result"]["data"] == [6 * 2**15]
+        assert long.result().json()["outputs"]["result"]["data"] == [1]
         assert server.process.wait(30) == 0
         assert "traceback" not in server.log().lower()

@@ -26,14 +26,14 @@ _KEEP_FREED_MEMORY = {
 def spawn(
     module: str, keep_fds: Sequence[int] = (), replies: bool = False
 ) -> "subprocess.Popen[bytes]":
-    """Run a module in a fresh interpreter. Its own session keeps a terminal's Ctrl-C from it."""
+    """Run a module in a fresh interpreter. Its own process group keeps a terminal's Ctrl-C from it."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE if replies else None,
         pass_fds=keep_fds,
         env=_KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1"),
-        start_new_session=True,
+        process_group=0,
     )
 
 
@@ -45,8 +45,10 @@ def send(pipe: IO[bytes] | None, message: object) -> None:
 
 def end(child: "subprocess.Popen[bytes]") -> None:
     child.kill()
-    with contextlib.suppress(BrokenPipeError):
-        child.communicate()
+    child.wait()
+    for pipe in filter(None, (child.stdin, child.stdout)):
+        with contextlib.suppress(BrokenPipeError):
+            pipe.close()
 
 
 def messages_from_parent() -> Iterator[Any]:
