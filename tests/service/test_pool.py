@@ -15,7 +15,10 @@ from tests.servers import has_ended, serving, wait_for
 
 def products(doublings, size=2048):
     """A program of 2 ** doublings matrix products, which needs little memory and gives 1."""
-    lines = [f"f0 = lambda a: a @ a / {size}", *(f"f{n + 1} = lambda a: f{n}(f{n}(a))" for n in range(doublings))]
+    lines = [
+        f"f0 = lambda a: a @ a / {size}",
+        *(f"f{n + 1} = lambda a: f{n}(f{n}(a))" for n in range(doublings)),
+    ]
     return "\n".join([*lines, f"max(f{doublings}(ones([{size}, {size}])))"])
 
 

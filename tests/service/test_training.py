@@ -180,7 +180,7 @@ def test_keep_versions_removes_only_its_own_kind():
             2,
             1,
         ]
-        assert len(list(server.folder.glob("gradwire-data/blobs/*"))) == 5
+        wait_for(lambda: len(list(server.folder.glob("gradwire-data/blobs/*"))) == 5)
 
 
 SAVED = {

@@ -156,7 +156,7 @@ class Models:
             yield (draft := Draft(model, blob))
         if draft.loaded:
             self._keep(draft.loaded)
-        self._storage.release(draft.removed if draft.loaded else [blob])
+        self._storage.release_soon(draft.removed if draft.loaded else [blob])
 
     def publish(
         self,

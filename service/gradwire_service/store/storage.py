@@ -2,10 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import delete, select, union_all
+from sqlalchemy import bindparam, delete, select, union_all
 
 from gradwire.dtypes import Array
 from gradwire_service.store import schema
@@ -15,12 +16,14 @@ from gradwire_service.store.tensor_files import read_tensors, serialized
 
 _LITTER_SECONDS = 3600  # No writer takes this long between its file and its commit.
 REPLY_SECONDS = 7 * 24 * 3600
+_USERS = union_all(*(select(one).where(one == bindparam("which")) for one in schema.BLOB_COLUMNS))
 
 
 class Storage:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.database, self.blobs = Database(folder), Blobs(folder)
+        self._remover = ThreadPoolExecutor(1)
         self.reading, self.writing = self.database.reading, self.database.writing
 
     @contextlib.contextmanager
@@ -39,12 +42,15 @@ class Storage:
     def release(self, blobs: Iterable[str]) -> None:
         """Remove those of these files that the catalogue no longer names."""
         for blob in blobs:
-            users = union_all(
-                *(select(column).where(column == blob) for column in schema.BLOB_COLUMNS)
-            )
             with self.reading() as connection:
-                if connection.scalar(users) is None:
-                    self.blobs.delete(blob)
+                is_named = connection.scalar(_USERS, {"which": blob}) is not None
+            if not is_named:
+                self.blobs.delete(blob)
+
+    def release_soon(self, blobs: Sequence[str]) -> None:
+        """Removing a large file takes as long as writing it, and no caller need wait for that."""
+        if blobs:
+            self._remover.submit(self.release, blobs)
 
     def tidy(self) -> None:
         with self.writing() as connection:

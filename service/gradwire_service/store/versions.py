@@ -39,7 +39,24 @@ _BY_ALIAS = _VERSION.where(
     aliases.c.name == bindparam("reference"),
     aliases.c.number == versions.c.number,
 )
+# An online step runs these, and building a statement takes longer than running it.
 _MODEL = select(models).where(models.c.name == bindparam("name"))
+_UPDATE_MODEL = update(models).where(models.c.id == bindparam("owner"))
+_ADD_VERSION = insert(versions)
+_MOVE_ALIAS = update(aliases).where(
+    aliases.c.model_id == bindparam("owner"), aliases.c.name == bindparam("alias")
+)
+_REMOVE_ALL = (
+    delete(versions)
+    .where(versions.c.model_id == bindparam("owner"))
+    .returning(versions.c.blob, versions.c.digest)
+)
+_REMOVE_ONE = _REMOVE_ALL.where(versions.c.number == bindparam("which"))
+_HAS_DEFINITION = select(definitions.c.digest).where(definitions.c.digest == bindparam("which"))
+_REMOVE_UNUSED_DEFINITION = delete(definitions).where(
+    definitions.c.digest == bindparam("which"),
+    ~exists().where(versions.c.digest == definitions.c.digest),
+)
 
 
 def find_model(connection: Connection, name: str) -> Row[Any]:
@@ -90,13 +107,13 @@ def add(
         model = find_model(connection, name)
     number, digest = model.last_version + 1, definition.digest
     connection.execute(
-        update(models).where(models.c.id == model.id), {"last_version": number, "updated_at": now}
+        _UPDATE_MODEL, {"owner": model.id, "last_version": number, "updated_at": now}
     )
-    if not connection.scalar(select(exists().where(definitions.c.digest == digest))):
+    if not connection.scalar(_HAS_DEFINITION, {"which": digest}):
         connection.execute(insert(definitions), {"digest": digest, "body": definition.to_json()})
     row = {"model_id": model.id, "number": number, "digest": digest, "created_at": now}
     connection.execute(
-        insert(versions), {**row, "parent": base and base.number, "prunable": False, **fields}
+        _ADD_VERSION, {**row, "parent": base and base.number, "prunable": False, **fields}
     )
     return Version(
         model.id, name, number, digest, fields["blob"], fields["optimizer"], model.default_moves
@@ -104,14 +121,14 @@ def add(
 
 
 def point(connection: Connection, version: Version, alias: str) -> None:
-    key = {"model_id": version.model_id, "name": alias}
+    owner, number = version.model_id, version.number
     if not connection.execute(
-        update(aliases).filter_by(**key), {"number": version.number}
+        _MOVE_ALIAS, {"owner": owner, "alias": alias, "number": number}
     ).rowcount:
-        connection.execute(insert(aliases), {**key, "number": version.number})
+        connection.execute(insert(aliases), {"model_id": owner, "name": alias, "number": number})
     if alias == DEFAULT:
         moved = {"default_moves": version.default_moves + 1, "updated_at": time.time()}
-        connection.execute(update(models).where(models.c.id == version.model_id), moved)
+        connection.execute(_UPDATE_MODEL, {"owner": owner, **moved})
 
 
 def aliases_of(connection: Connection, model_id: str) -> dict[str, int]:
@@ -126,14 +143,12 @@ def remove_alias(connection: Connection, name: str, alias: str) -> None:
     connection.execute(delete(aliases).filter_by(model_id=version.model_id, name=alias))
 
 
-def _remove(connection: Connection, *conditions: Any) -> list[str]:
-    """Give the files of the versions removed."""
-    rows = connection.execute(
-        delete(versions).where(*conditions).returning(versions.c.blob, versions.c.digest)
-    ).all()
-    unused = ~exists().where(versions.c.digest == definitions.c.digest)
+def _remove(connection: Connection, model_id: str, number: int | None = None) -> list[str]:
+    """Remove one version, or all, and give their files."""
+    query = _REMOVE_ALL if number is None else _REMOVE_ONE
+    rows = connection.execute(query, {"owner": model_id, "which": number}).all()
     for digest in {row.digest for row in rows}:
-        connection.execute(delete(definitions).where(definitions.c.digest == digest, unused))
+        connection.execute(_REMOVE_UNUSED_DEFINITION, {"which": digest})
     return [row.blob for row in rows]
 
 
@@ -142,11 +157,11 @@ def remove_version(connection: Connection, name: str, number: int) -> list[str]:
     for alias, target in aliases_of(connection, version.model_id).items():
         if target == number:
             raise Conflict(f"version {number} has the alias {brief(alias)}", "move the alias first")
-    return _remove(connection, versions.c.model_id == version.model_id, versions.c.number == number)
+    return _remove(connection, version.model_id, number)
 
 
 def remove_model(connection: Connection, model_id: str) -> list[str]:
-    blobs = _remove(connection, versions.c.model_id == model_id)
+    blobs = _remove(connection, model_id)
     connection.execute(delete(models).where(models.c.id == model_id))
     return blobs
 
@@ -176,10 +191,7 @@ _STALE = select(versions.c.number).where(
 def prune(connection: Connection, model_id: str, keep: int) -> list[str]:
     """Of the versions stored as prunable, keep the newest, and any that an alias or a job needs."""
     stale = connection.scalars(_STALE, {"owner": model_id, "newer": keep - 1}).all()
-    mine = versions.c.model_id == model_id
-    return [
-        blob for number in stale for blob in _remove(connection, mine, versions.c.number == number)
-    ]
+    return [blob for number in stale for blob in _remove(connection, model_id, number)]
 
 
 def earlier_reply(connection: Connection, model_id: str, key: str | None) -> dict[str, Any] | None:
