@@ -6,12 +6,13 @@ COPY service service
 RUN python -m venv /opt/gradwire && /opt/gradwire/bin/pip install --no-cache-dir -c constraints.txt .
 
 FROM python:3.11-slim AS cpu
-RUN useradd --uid 10001 --create-home gradwire && install -d -o gradwire /data
+RUN useradd --uid 10001 --create-home gradwire && install -d -o gradwire -m 700 /data /keys
 COPY --from=build /opt/gradwire /opt/gradwire
-ENV PATH=/opt/gradwire/bin:$PATH GRADWIRE_HOST=0.0.0.0 GRADWIRE_PORT=8000 GRADWIRE_DATA_DIR=/data
+ENV PATH=/opt/gradwire/bin:$PATH GRADWIRE_HOST=0.0.0.0 GRADWIRE_PORT=8000 GRADWIRE_DATA_DIR=/data \
+    GRADWIRE_API_KEY_FILE=/keys/api-key
 USER 10001
 WORKDIR /home/gradwire
-VOLUME /data
+VOLUME /data /keys
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['GRADWIRE_PORT'])); c.request('GET', '/readyz'); assert c.getresponse().status == 200"]

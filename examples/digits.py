@@ -53,5 +53,6 @@ reply = send(
 )
 pixel = np.argmax(reply["gradients"]["x"]["data"])
 print(
-    f"a {y_test[0]} with probability {reply['outputs']['p']['data'][0]:.3f}; pixel {pixel} matters most"
+    f"a {y_test[0]} with probability {reply['outputs']['p']['data'][0]:.3f};",
+    f"pixel {pixel} matters most",
 )

@@ -15,6 +15,7 @@ import httpx
 import numpy as np
 import psutil
 import safetensors.numpy
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [str(Path(sys.executable).with_name("gradwire")), "serve"]
 ENVIRONMENT = {
@@ -99,6 +100,15 @@ class Server:
                 process.kill()
         self.process.wait()
         wait_for(lambda: all(map(has_ended, processes)))
+
+    def metrics(self):
+        """Give each sample under its name and its labels' values, read on a new connection."""
+        text = httpx.get(f"{self.url}/metrics", timeout=30, verify=False).raise_for_status().text
+        samples = (one for family in text_string_to_metric_families(text) for one in family.samples)
+        return {
+            (one.name, *(one.labels[key] for key in sorted(one.labels))): one.value
+            for one in samples
+        }
 
     def plans(self):
         return self.client.get("/v1/info").json()["plans"]

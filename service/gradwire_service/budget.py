@@ -47,8 +47,8 @@ class Reservation:
             return
         if size > self._capacity:
             raise LimitError(
-                f"the request needs {size:,} bytes of memory, and the server can give it {self._capacity:,}",
-                "use smaller tensors, or give the server more memory and raise the setting max_total_bytes",
+                f"the request needs {size:,} bytes of memory, and can have {self._capacity:,}",
+                "use smaller tensors, or add memory and raise the setting max_total_bytes",
             )
         deadline = time.monotonic() + wait_seconds
         while not self._try(size):

@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     )
 
     api_key_file: Path | None = Field(
-        None, description="A file of keys, made with a random one if it is missing."
+        None, description="A file of more keys, made with a random one if it is missing."
     )
     predict_key: SecretStr | None = Field(
         None, description="Keys that may only predict and read the metrics."
@@ -140,7 +140,7 @@ class Settings(BaseSettings):
         return self
 
     def with_key_from_file(self) -> "Settings":
-        if self.api_key or self.api_key_file is None:
+        if self.api_key_file is None:
             return self
         if not self.api_key_file.exists():
             self.api_key_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -148,7 +148,8 @@ class Settings(BaseSettings):
                 print(secrets.token_urlsafe(32), file=file, flush=True)
                 os.fsync(file.fileno())
                 os.link(file.name, self.api_key_file)
-        keys = ",".join(self.api_key_file.read_text().split()) or " "
+        given = [self.api_key.get_secret_value()] if self.api_key else []
+        keys = ",".join([*given, *self.api_key_file.read_text().split()]) or " "
         return Settings.model_validate(dict(self) | {"api_key": keys})
 
     @functools.cached_property

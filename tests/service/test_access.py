@@ -4,6 +4,7 @@ import pytest
 
 from gradwire_service.settings import usable_cores
 from tests.servers import COMMAND, ENVIRONMENT, serving
+from tests.service.networks import counter
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,52 @@ def test_a_key_guards_all_but_the_probes():
             server.client.headers["Authorization"] = header
             assert server.compute("1").status_code == status
         assert "hush" not in server.log() + server.client.get("/v1/info").text
+
+
+def test_a_predict_only_key_cannot_change_or_read_the_weights():
+    with serving(GRADWIRE_API_KEY="old, new", GRADWIRE_PREDICT_KEY="little") as server:
+        asked = {"inputs": {"x": [1]}}
+        for key in ("old", "new"):
+            server.client.headers["Authorization"] = f"Bearer {key}"
+            server.put("models/m", **counter())
+            for _ in range(3):
+                server.post("models/m/predict", **asked, outputs=["w"])
+        server.client.headers["Authorization"] = "Bearer little"
+        server.post("models/m/predict", **asked, wrt=["x"])
+        assert server.client.get("/metrics").status_code == 200
+        for fields in ({"outputs": ["w"]}, {"program": "w"}, {"wrt": ["w"]}):
+            server.post("models/m/predict", 403, **asked, **fields)
+        for method, path in [
+            ("GET", "models/m/weights"),
+            ("GET", "models"),
+            ("DELETE", "models/m"),
+            ("POST", "models/m/train"),
+            ("POST", "compute"),
+        ]:
+            server.send(method, path, 403)
+
+
+def test_cors_is_off_unless_configured(server):
+    asking = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+    assert (
+        "access-control-allow-origin"
+        not in server.client.options("/v1/compute", headers=asking).headers
+    )
+    with serving("--cors-origins", "https://app.example", "--api-key", "hush") as opened:
+        for origin, allowed in [
+            ("https://app.example", "https://app.example"),
+            ("https://else.example", None),
+        ]:
+            preflight = opened.client.options("/v1/compute", headers=asking | {"Origin": origin})
+            reply = opened.client.post(
+                "/v1/compute",
+                json={"program": "1"},
+                headers={"Origin": origin, "Authorization": "Bearer hush"},
+            )
+            assert preflight.is_success == bool(allowed)
+            assert [
+                one.headers.get("access-control-allow-origin") for one in (preflight, reply)
+            ] == [allowed] * 2
 
 
 @pytest.mark.parametrize(

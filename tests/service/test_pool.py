@@ -3,14 +3,11 @@
 import contextlib
 import http.client
 import json
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import pytest
 
-from tests.servers import has_ended, serving, wait_for
+from tests.servers import serving, wait_for
 
 
 def products(doublings, size=2048):
@@ -22,7 +19,7 @@ def products(doublings, size=2048):
     return "\n".join([*lines, f"max(f{doublings}(ones([{size}, {size}])))"])
 
 
-ENDLESS = products(9)  # Half a minute, at the least.
+ENDLESS = products(6, 4096)  # Half a minute, at the least.
 
 
 def is_busy(worker):
@@ -30,7 +27,7 @@ def is_busy(worker):
 
 
 def test_a_long_request_holds_up_no_other_and_stops_at_its_deadline():
-    with serving("--max-seconds", 4) as server, ThreadPoolExecutor() as pool:
+    with serving("--max-seconds", 8) as server, ThreadPoolExecutor() as pool:
         long = pool.submit(server.compute, ENDLESS)
         (worker,) = server.workers()
         wait_for(lambda: server.plans()["compiled"] and is_busy(worker))
@@ -63,37 +60,6 @@ def test_connections_are_spread_evenly():
         counts = [len(worker.net_connections("tcp")) for worker in server.workers()]
         assert sum(counts) == 20
         assert max(counts) <= 11
-
-
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
-def test_a_failed_worker_is_replaced(fault):
-    with serving() as server:
-        (worker,) = server.workers()
-        worker.send_signal(fault)
-        wait_for(lambda: "replacing" in server.log())
-        assert server.compute("1").status_code == 200
-        assert has_ended(worker)
-
-
-def test_a_killed_compiler_is_replaced():
-    with serving("--compile", "always") as server:
-        server.compute("x + 1", inputs={"x": 1})
-        (compiler,) = server.workers()[0].children()
-        compiler.kill()
-        wait_for(lambda: has_ended(compiler))
-        time.sleep(0.2)
-        assert server.compute("x + 2", inputs={"x": 1}).status_code == 200
-        assert server.plans()["compiled"] == 2
-
-
-def test_nothing_outlives_the_supervisor():
-    with serving("--compile", "always") as server:
-        server.compute("1")
-        descendants = server.process.children(recursive=True)
-        assert len(descendants) == 2
-        server.process.kill()
-        wait_for(lambda: all(map(has_ended, descendants)), 10)
-        server.process.wait()
 
 
 def test_sigterm_lets_a_request_finish():

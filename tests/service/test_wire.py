@@ -25,8 +25,13 @@ def decoder(request):
 
 def outcome(decode, body):
     try:
-        request, numbers = decode(ComputeRequest, body.encode() + PADDING)
-        arrays = {name: numbers.read(name, x) for name, x in request.inputs.items()}
+        request, numbers = decode(
+            ComputeRequest, (body.encode() if isinstance(body, str) else body) + PADDING
+        )
+        tensors = {**(request.cotangents or {}), **request.inputs}
+        for name, x in (request.cotangents or {}).items():
+            numbers.read(name, x)
+        arrays = {name: numbers.read(name, x) for name, x in tensors.items()}
     except GradwireError as error:
         return type(error)
     return request.program, {name: (x.dtype, x.shape, x.tobytes()) for name, x in arrays.items()}

@@ -76,10 +76,17 @@ def cancel_job(runtime: Worker, job: Name) -> Job:
     return get_job(runtime, job)
 
 
+_EVENT = {
+    "type": "object",
+    "title": "JobEvent",
+    "properties": {"data": {"type": "string", "description": "The job, as JSON."}},
+}
+
+
 @router.get(
     "/v1/jobs/{job}/events",
     response_class=StreamingResponse,
-    responses={200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+    responses={200: {"content": {"text/event-stream": {"schema": _EVENT}}}},
 )
 def follow_job(runtime: Worker, job: Name) -> StreamingResponse:
     """Stream the job as server-sent events, one at each change, until it ends."""

@@ -201,7 +201,7 @@ class Connection(asyncio.Protocol):
         self._linger()
 
     def _linger(self) -> None:
-        """Drop what is still coming, since closing now could reset the connection under the reply."""
+        """Drop what is still coming: closing now could reset the connection under the reply."""
         self._is_lingering, self._quiet_seconds = True, 0.0
         self._inbox.take_all()
         if not self._transport.is_closing():

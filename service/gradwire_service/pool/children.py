@@ -26,7 +26,7 @@ _KEEP_FREED_MEMORY = {
 def spawn(
     module: str, keep_fds: Sequence[int] = (), replies: bool = False
 ) -> "subprocess.Popen[bytes]":
-    """Run a module in a fresh interpreter. Its own process group keeps a terminal's Ctrl-C from it."""
+    """Run a module in a fresh interpreter. Its own process group keeps Ctrl-C from it."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module],
         stdin=subprocess.PIPE,

@@ -30,6 +30,18 @@ def _checksum(number: int) -> str:
     return f"{number:08x}"
 
 
+def check(path: Path, blob: str) -> None:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_READ_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    if _checksum(checksum) != blob.partition(".")[2]:
+        raise Damaged(
+            f"the stored file {path.name} does not match its checksum",
+            "restore it from a backup, or use another version",
+        )
+
+
 class Blobs:
     """A file counts once the catalogue names it. Until then it is only litter, if we die."""
 
@@ -39,7 +51,7 @@ class Blobs:
             one.mkdir(exist_ok=True)
         sync_folder(folder)
 
-    def _path(self, blob: str) -> Path:
+    def path(self, blob: str) -> Path:
         return self._folder / blob.partition(".")[0]
 
     def put(self, chunks: Iterable[Chunk]) -> str:
@@ -67,19 +79,11 @@ class Blobs:
 
     def local(self, blob: str) -> Path:
         """Give a checked file to read. Raises FileNotFoundError if it has been removed."""
-        path, checksum = self._path(blob), 0
-        with path.open("rb", buffering=0) as file:
-            while chunk := file.read(_READ_BYTES):
-                checksum = zlib.crc32(chunk, checksum)
-        if _checksum(checksum) != blob.partition(".")[2]:
-            raise Damaged(
-                f"the stored file {path.name} does not match its checksum",
-                "restore it from a backup, or use another version",
-            )
-        return path
+        check(self.path(blob), blob)
+        return self.path(blob)
 
     def delete(self, blob: str) -> None:
-        self._path(blob).unlink(missing_ok=True)
+        self.path(blob).unlink(missing_ok=True)
 
     def scratch(self) -> contextlib.AbstractContextManager[str]:
         """A folder for an upload, on the same disk and never in memory."""
@@ -87,10 +91,10 @@ class Blobs:
 
     def sweep(self, named: Iterable[str], seconds: float) -> None:
         """Remove what a dead process left: files this old that are not `named`."""
-        kept, before = set(map(self._path, named)), time.time() - seconds
+        kept, before = set(map(self.path, named)), time.time() - seconds
         for path in self._everything():
             with contextlib.suppress(OSError):
-                if path not in kept and path.stat().st_mtime < before:
+                if path not in kept and path.stat().st_ctime < before:
                     path.rmdir() if path.is_dir() else path.unlink()
 
     def _everything(self) -> Iterator[Path]:

@@ -16,6 +16,8 @@ from sqlalchemy import Connection, event
 from gradwire_service.problems import StorageUnusable
 from gradwire_service.store import schema
 
+CATALOGUE = "catalogue.db"
+
 
 def _configure(connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None  # Transactions are begun by hand, below.
@@ -27,7 +29,7 @@ class Database:
     """SQLite, in a folder that several processes on one machine may share."""
 
     def __init__(self, folder: Path) -> None:
-        self._locks, path = folder / "locks", folder / "catalogue.db"
+        self._locks, path = folder / "locks", folder / CATALOGUE
         self._locks.mkdir(exist_ok=True)
         url = sqlalchemy.URL.create("sqlite", database=str(path))
         self.engine = sqlalchemy.create_engine(

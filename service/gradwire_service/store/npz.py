@@ -1,5 +1,7 @@
 """Reads an NPZ archive into mapped arrays. Nothing in it is unpickled."""
 
+import errno
+import lzma
 import shutil
 import zipfile
 import zlib
@@ -47,7 +49,11 @@ def read_npz(path: Path, most_bytes: int) -> dict[str, Array]:
         TypeError,
         SyntaxError,
         TokenError,
+        lzma.LZMAError,
+        OSError,
     ) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # The disk's fault. A bad offset or a bad bzip2 stream is the archive's.
         raise InvalidFile(
             f"{where} cannot be read as NumPy data: {brief(str(error), 200)}",
             "save arrays of numbers with numpy.savez",

@@ -1,8 +1,8 @@
 """Native code that cuts the tensors' numbers out of a body, and leaves a small envelope.
 
 Each list that is an object's value, and each string under "b64", becomes the token NaN in the
-envelope and a row in two tables, of spans and of shapes. Nothing here checks the grammar: the envelope is parsed as
-JSON, and so is any span that the native number reader does not take.
+envelope and a row in two tables, of spans and of shapes. Nothing here checks the grammar: the
+envelope is parsed as JSON, and so is any span that the native number reader does not take.
 """
 
 from gradwire.native import objects
