@@ -183,3 +183,14 @@ def test_connections_past_the_limit_are_refused():
         reply = httpx.get(f"{server.url}/healthz", timeout=30, verify=False)
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
         assert json.loads(reply.content)["code"] == "queue_full"
+
+
+@pytest.mark.parametrize("text", ["2 * x", "x @ ones([3])", "take(x, [9999999])"])
+def test_a_large_body_is_freed_once_it_is_answered(text):
+    body = json.dumps({"program": text, "inputs": {"x": [0.1234567] * 400_000}})
+    with serving() as server:
+        (worker,), sizes = server.workers(), []
+        for _ in range(30):
+            assert server.client.post("/v1/compute", content=body).status_code in (200, 422)
+            sizes.append(worker.memory_info().rss)
+        assert sizes[-1] < sizes[9] + 8 * len(body)

@@ -153,7 +153,10 @@ class _Target:
         return reply if isinstance(reply, Reply) else await reply(connection)
 
     def refusal(self, error: Exception) -> Reply:
-        return problem_reply(error.with_traceback(None) if error is self._error else error)
+        reply = problem_reply(error)
+        # Its frames hold the body, in a cycle that the collector would be slow to notice.
+        error.__traceback__ = error.__context__ = None
+        return reply
 
     def note(self, status: int, seconds: float, request_id: bytes) -> None:
         meter = self._meter
@@ -184,6 +187,9 @@ class _Exchange:
         self._call = Call(target.front.runtime)
         self._call.only_predicts = target.only_predicts
         self._request: Any = None
+
+    def __del__(self) -> None:
+        del self._call.numbers  # They refer to the call, and the cycle would keep the body.
 
     def answer(self, stop: StopFlag | None = None, replay_key: Any = None) -> Reply:
         target, call, route = self._target, self._call, self._target.route
