@@ -7,11 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gradwire.backends import open_backend
 from gradwire.dtypes import FLOAT64, Array, as_dtype
 from gradwire.errors import ArgumentError, Origin, brief
 from gradwire.graph import Graph, Spec, Tensor, is_tracing, located, tracing, variable
 from gradwire.ops.arguments import ValueNeeded, checked, checked_tensor
+from gradwire.planning.backend import Backend
 from gradwire.planning.cache import Cache
+from gradwire.planning.on_cpu import CPU
 from gradwire.planning.plan import Plan
 from gradwire.primitives.operands import WEAK
 from gradwire.registry import OPS
@@ -53,7 +56,7 @@ def _split(value: Any, arrays: list[Array], traces_floats: bool) -> Any:
     )
 
 
-def _trace(f: Function, args: Any, kwargs: Any, traces_floats: bool) -> _Traced:
+def _trace(f: Function, args: Any, kwargs: Any, traces_floats: bool, backend: Backend = CPU) -> _Traced:
     inputs: list[Tensor] = []
 
     def stand_in(value: Any) -> Any:
@@ -68,7 +71,7 @@ def _trace(f: Function, args: Any, kwargs: Any, traces_floats: bool) -> _Traced:
     with tracing():
         args, kwargs = tree_map(stand_in, (args, kwargs))
         result = tree_map(checked_tensor, f(*args, **kwargs))
-    return _Traced(Plan(Graph(inputs, leaves(result))), result)
+    return _Traced(Plan(Graph(inputs, leaves(result)), backend=backend), result)
 
 
 def _run_once(f: Function, args: Any, kwargs: Any) -> Any:
@@ -83,7 +86,7 @@ def _run_once(f: Function, args: Any, kwargs: Any) -> Any:
     return traced.rebuild(traced.plan.run(arrays))
 
 
-def _cached(f: Function, compiles: bool) -> Callable[[Any, Any], tuple[_Traced, list[Array]]]:
+def _cached(f: Function, compiles: bool, backend: Backend = CPU) -> Callable[[Any, Any], tuple[_Traced, list[Array]]]:
     plans = Cache[_Traced](PLANS_PER_FUNCTION)
 
     def find(args: Any, kwargs: Any) -> tuple[_Traced, list[Array]]:
@@ -91,7 +94,7 @@ def _cached(f: Function, compiles: bool) -> Callable[[Any, Any], tuple[_Traced, 
         key = _split(args, arrays, compiles), _split(kwargs, arrays, compiles) if kwargs else None
         traced = plans.get(key)
         if traced is None:
-            traced = _trace(f, args, kwargs, compiles)
+            traced = _trace(f, args, kwargs, compiles, backend)
             if compiles:
                 traced.plan.compile()
             plans.put(key, traced)
@@ -100,15 +103,13 @@ def _cached(f: Function, compiles: bool) -> Callable[[Any, Any], tuple[_Traced, 
     return find
 
 
-def jit(f: Function, backend: Literal["cpu"] = "cpu") -> Function:
+def jit(f: Function, backend: Literal["cpu", "gpu"] = "cpu") -> Function:
     """Compile `f` at its first call for each set of shapes and dtypes.
 
     Arrays and Python floats are inputs. Other arguments, and whatever `f` reads from outside,
-    are fixed when it is traced.
+    are fixed when it is traced. On either backend, arguments and results are NumPy arrays.
     """
-    if backend != "cpu":
-        raise ArgumentError(f"there is no backend {brief(backend)}", 'use "cpu"')
-    find = _cached(f, compiles=True)
+    find = _cached(f, compiles=True, backend=open_backend(backend))
     # The latest plan whose arguments were all arrays. It checks them itself, in native code.
     latest: tuple[Function, bool, _Traced] | None = None
 

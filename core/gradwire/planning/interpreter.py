@@ -1,4 +1,4 @@
-"""Runs a graph step by step: each step is a NumPy call, or a stretch of compiled code."""
+"""Runs a graph step by step: each step is a call on arrays, or a stretch of compiled code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -35,11 +35,14 @@ def numpy_step(node: Tensor) -> Step:
     return Step(functools.partial(_evaluate, node), node.args, (node,))
 
 
+def steps_of(graph: Graph, step: Callable[[Tensor], Step]) -> list[Step]:
+    return [step(node) for node in topological(graph.outputs) if node.primitive is not VARIABLE]
+
+
 class Interpreter:
     def __init__(self, graph: Graph, steps: Sequence[Step] | None = None) -> None:
         if steps is None:
-            nodes = topological(graph.outputs)
-            steps = [numpy_step(node) for node in nodes if node.primitive is not VARIABLE]
+            steps = steps_of(graph, numpy_step)
         self._inputs = [x.id for x in graph.inputs]
         self._outputs = [y.id for y in graph.outputs]
         self._steps = []
@@ -63,11 +66,12 @@ class Interpreter:
         outputs = []
         for key in self._outputs:  # Each result is the caller's own, to change at will.
             y = values[key]
-            own = y.flags.c_contiguous and y.flags.writeable and _memory_of(y) not in taken
+            is_writeable = getattr(y.flags, "writeable", True)  # CuPy has no such flag.
+            own = y.flags.c_contiguous and is_writeable and _memory_of(y) not in taken
             taken.add(_memory_of(y))
             outputs.append(y if own else y.copy())
         return tuple(outputs)
 
 
 def _memory_of(array: Array) -> int:
-    return id(array.base if isinstance(array.base, np.ndarray) else array)
+    return id(array.base if isinstance(array.base, (np.ndarray, type(array))) else array)

@@ -7,8 +7,10 @@ from gradwire.dtypes import Array
 from gradwire.errors import StoppedError
 from gradwire.graph import tracing
 from gradwire.limits import Limits
+from gradwire.planning.backend import Backend
 from gradwire.planning.cache import Cache
 from gradwire.planning.interpreter import StopFlag
+from gradwire.planning.on_cpu import CPU
 from gradwire.planning.plan import NO_WEIGHTS, Plan
 from gradwire.planning.weights import Weights
 from gradwire.programs.computation import Traced
@@ -25,11 +27,11 @@ class Traceable(Protocol):
 class Entry:
     """A plan, with the names of its results."""
 
-    def __init__(self, key: Traceable, limits: Limits) -> None:
+    def __init__(self, key: Traceable, limits: Limits, backend: Backend) -> None:
         with tracing(limits):
             traced = key.trace(limits)
         self.outputs, self.gradients = traced.outputs, traced.gradients
-        self.plan = Plan(traced.graph, traced.fixed, traced.carried)
+        self.plan = Plan(traced.graph, traced.fixed, traced.carried, backend)
         self.plan.cost.check(limits, replies=traced.is_reply)
 
 
@@ -38,8 +40,8 @@ class Runner:
 
     stop: StopFlag | None = None
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, backend: Backend = CPU) -> None:
+        self.limits, self.backend = limits, backend
         self._known = Cache[Any](256)
 
     def remembered(self, key: Hashable, find: Callable[[], Fact]) -> Fact:
@@ -51,7 +53,7 @@ class Runner:
         """Without `compiled`, the plan may be interpreted at first, and round differently later."""
 
         def make() -> Entry:
-            entry = Entry(key, self.limits)
+            entry = Entry(key, self.limits, self.backend)
             entry.plan.compile()
             return entry
 
