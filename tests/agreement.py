@@ -4,6 +4,7 @@ import numpy as np
 
 from gradwire.graph import Graph, Spec, tracing, variable
 from gradwire.native.target import Target, host
+from gradwire.planning.on_cpu import CPU, Cpu
 from gradwire.planning.plan import Plan
 from gradwire.transforms.trees import leaves
 
@@ -22,15 +23,15 @@ TARGETS = {"host": host()} | {
 }
 
 
-def plan_for(function, *arrays):
+def plan_for(function, *arrays, backend=CPU):
     with tracing():
         inputs = [variable(Spec(x.shape, x.dtype)) for x in arrays]
-        return Plan(Graph(inputs, leaves(function(*inputs))))
+        return Plan(Graph(inputs, leaves(function(*inputs))), backend=backend)
 
 
-def compiled(function, *arrays, target=None):
-    plan = plan_for(function, *arrays)
-    plan.compile(target=target)
+def compiled(function, *arrays, target=None, backend=None):
+    plan = plan_for(function, *arrays, backend=backend or Cpu(target))
+    plan.compile()
     assert plan.is_compiled
     return plan.run(arrays)
 
@@ -49,7 +50,12 @@ def assert_agree(actual, expected, ulps=50):
     return np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
-def check_compiled(function, *arrays, target=None, ulps=50):
+def check_compiled(function, *arrays, target=None, backend=None, ulps=50):
+    """The reference is the interpreter on NumPy. Another backend's interpreter is checked too."""
     expected = plan_for(function, *arrays).run(arrays)
-    for pair in zip(compiled(function, *arrays, target=target), expected, strict=True):
-        assert_agree(*pair, ulps)
+    results = [compiled(function, *arrays, target=target, backend=backend)]
+    if backend:
+        results.append(plan_for(function, *arrays, backend=backend).run(arrays))
+    for found in results:
+        for pair in zip(found, expected, strict=True):
+            assert_agree(*pair, ulps)

@@ -10,6 +10,7 @@ from gradwire.registry import OPS
 from gradwire.transforms.trees import leaves
 from tests.agreement import check_compiled
 from tests.core.op_table import ROWS
+from tests.gpu.cards import gpu, sample
 
 STEP = 1e-5
 NARROW = {"float64": "float32", "complex128": "complex64", "int64": "int32"}
@@ -99,7 +100,7 @@ def vmap_over_nothing_is_empty(row, xs, rng):
         assert (actual.shape, actual.dtype) == ((0, *one.shape), one.dtype)
 
 
-def compiled_matches_interpreted(row, xs, rng):
+def compiled_matches_interpreted(row, xs, rng, backend=None):
     """In both widths, on enough examples to fill vectors and leave a tail."""
     wrt = [n for n, x in enumerate(xs) if x.dtype.kind in "fc"] if row.wrt is None else row.wrt
 
@@ -111,10 +112,10 @@ def compiled_matches_interpreted(row, xs, rng):
 
     wide = [np.stack([make(rng) for _ in range(19)]) for make in row.inputs]
     for batch in (wide, [x.astype(NARROW.get(x.dtype.name, x.dtype)) for x in wide]):
-        check_compiled(gw.vmap(with_gradients), *batch, ulps=200)
+        check_compiled(gw.vmap(with_gradients), *batch, backend=backend, ulps=200)
 
 
-def compiled_matches_on_special_values(row, xs, rng):
+def compiled_matches_on_special_values(row, xs, rng, backend=None):
     def sprinkled(make):
         x = np.stack([make(rng) for _ in range(70)])
         if x.dtype.kind != "f" or row.name == "cholesky":
@@ -123,7 +124,7 @@ def compiled_matches_on_special_values(row, xs, rng):
             "float32"
         )
 
-    check_compiled(gw.vmap(row), *map(sprinkled, row.inputs), ulps=200)
+    check_compiled(gw.vmap(row), *map(sprinkled, row.inputs), backend=backend, ulps=200)
 
 
 def has_derivatives(row):
@@ -153,6 +154,14 @@ DERIVATIVE_CHECKS = [first_derivatives_match_differences, second_derivatives_mat
 def test_op(row, check):
     rng = np.random.default_rng(7)
     check(row, [make(rng) for make in row.inputs], rng)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [compiled_matches_interpreted, compiled_matches_on_special_values])
+@pytest.mark.parametrize("row", sample(ROWS, 8), ids=lambda row: row.name)
+def test_op_on_gpu(row, check):
+    rng = np.random.default_rng(7)
+    check(row, [make(rng) for make in row.inputs], rng, gpu())
 
 
 def test_every_op_has_a_row():

@@ -1,0 +1,55 @@
+"""What the GPU tests run on: a real card where there is one, and otherwise the stand-in."""
+
+import functools
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gradwire.backends import open_backend
+
+ROOT = Path(__file__).parents[2]
+
+
+@functools.cache
+def has_card():
+    if not importlib.util.find_spec("cupy"):
+        return False
+    import cupy
+
+    try:
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return False
+
+
+def _need_stand_in():
+    if not (importlib.util.find_spec("cupy") and shutil.which("g++")):
+        pytest.skip("needs CuPy, and a GPU or g++")
+
+
+def gpu(tf32=False):
+    if not has_card():
+        _need_stand_in()
+        importlib.import_module("tests.gpu.stand_in").install()
+    return open_backend("gpu", tf32)
+
+
+def stand_in_environment():
+    _need_stand_in()
+    folders = [ROOT / "tests/gpu/stand_in/site", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def gpu_environment():
+    """For a server on the GPU backend."""
+    return {"GRADWIRE_BACKEND": "gpu"} | ({} if has_card() else stand_in_environment())
+
+
+def sample(items, count):
+    """All of them on a card or with GPU_TESTS=all. The stand-in is slow, so else an even spread."""
+    items = list(items)
+    everything = os.environ.get("GPU_TESTS") == "all" or has_card()
+    return items if everything else items[:: -(-len(items) // count)]
