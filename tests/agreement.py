@@ -4,6 +4,7 @@ import numpy as np
 
 from gradwire.graph import Graph, Spec, tracing, variable
 from gradwire.native.target import Target, host
+from gradwire.planning.backend import Backend
 from gradwire.planning.on_cpu import CPU, Cpu
 from gradwire.planning.plan import Plan
 from gradwire.transforms.trees import leaves
@@ -29,8 +30,10 @@ def plan_for(function, *arrays, backend=CPU):
         return Plan(Graph(inputs, leaves(function(*inputs))), backend=backend)
 
 
-def compiled(function, *arrays, target=None, backend=None):
-    plan = plan_for(function, *arrays, backend=backend or Cpu(target))
+def compiled(function, *arrays, target=None):
+    """`target` is a processor for the CPU backend, or another backend."""
+    backend = target if isinstance(target, Backend) else Cpu(target)
+    plan = plan_for(function, *arrays, backend=backend)
     plan.compile()
     assert plan.is_compiled
     return plan.run(arrays)
@@ -50,12 +53,12 @@ def assert_agree(actual, expected, ulps=50):
     return np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
-def check_compiled(function, *arrays, target=None, backend=None, ulps=50):
+def check_compiled(function, *arrays, target=None, ulps=50):
     """The reference is the interpreter on NumPy. Another backend's interpreter is checked too."""
     expected = plan_for(function, *arrays).run(arrays)
-    results = [compiled(function, *arrays, target=target, backend=backend)]
-    if backend:
-        results.append(plan_for(function, *arrays, backend=backend).run(arrays))
+    results = [compiled(function, *arrays, target=target)]
+    if isinstance(target, Backend):
+        results.append(plan_for(function, *arrays, backend=target).run(arrays))
     for found in results:
         for pair in zip(found, expected, strict=True):
             assert_agree(*pair, ulps)

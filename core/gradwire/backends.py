@@ -2,8 +2,8 @@
 
 import functools
 
-from gradwire.errors import ArgumentError, brief
-from gradwire.planning.backend import Backend, DeviceError
+from gradwire.errors import ArgumentError, DeviceError, brief
+from gradwire.planning.backend import Backend
 from gradwire.planning.on_cpu import CPU
 
 
@@ -22,5 +22,9 @@ def _gpu(tf32: bool) -> Backend:
         raise DeviceError(
             "the GPU backend needs CuPy, which cannot be imported",
             "install gradwire with its extra [gpu]",
+        ) from error
+    except OSError as error:
+        raise DeviceError(
+            f"CuPy cannot make its cache ({error})", "set CUPY_CACHE_DIR to a writable folder"
         ) from error
     return Gpu(tf32)

@@ -56,7 +56,9 @@ def _split(value: Any, arrays: list[Array], traces_floats: bool) -> Any:
     )
 
 
-def _trace(f: Function, args: Any, kwargs: Any, traces_floats: bool, backend: Backend = CPU) -> _Traced:
+def _trace(
+    f: Function, args: Any, kwargs: Any, traces_floats: bool, backend: Backend = CPU
+) -> _Traced:
     inputs: list[Tensor] = []
 
     def stand_in(value: Any) -> Any:
@@ -86,7 +88,9 @@ def _run_once(f: Function, args: Any, kwargs: Any) -> Any:
     return traced.rebuild(traced.plan.run(arrays))
 
 
-def _cached(f: Function, compiles: bool, backend: Backend = CPU) -> Callable[[Any, Any], tuple[_Traced, list[Array]]]:
+def _cached(
+    f: Function, compiles: bool, backend: Backend = CPU
+) -> Callable[[Any, Any], tuple[_Traced, list[Array]]]:
     plans = Cache[_Traced](PLANS_PER_FUNCTION)
 
     def find(args: Any, kwargs: Any) -> tuple[_Traced, list[Array]]:

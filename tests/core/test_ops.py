@@ -100,7 +100,7 @@ def vmap_over_nothing_is_empty(row, xs, rng):
         assert (actual.shape, actual.dtype) == ((0, *one.shape), one.dtype)
 
 
-def compiled_matches_interpreted(row, xs, rng, backend=None):
+def compiled_matches_interpreted(row, xs, rng, target=None):
     """In both widths, on enough examples to fill vectors and leave a tail."""
     wrt = [n for n, x in enumerate(xs) if x.dtype.kind in "fc"] if row.wrt is None else row.wrt
 
@@ -112,10 +112,10 @@ def compiled_matches_interpreted(row, xs, rng, backend=None):
 
     wide = [np.stack([make(rng) for _ in range(19)]) for make in row.inputs]
     for batch in (wide, [x.astype(NARROW.get(x.dtype.name, x.dtype)) for x in wide]):
-        check_compiled(gw.vmap(with_gradients), *batch, backend=backend, ulps=200)
+        check_compiled(gw.vmap(with_gradients), *batch, target=target, ulps=200)
 
 
-def compiled_matches_on_special_values(row, xs, rng, backend=None):
+def compiled_matches_on_special_values(row, xs, rng, target=None):
     def sprinkled(make):
         x = np.stack([make(rng) for _ in range(70)])
         if x.dtype.kind != "f" or row.name == "cholesky":
@@ -124,7 +124,7 @@ def compiled_matches_on_special_values(row, xs, rng, backend=None):
             "float32"
         )
 
-    check_compiled(gw.vmap(row), *map(sprinkled, row.inputs), backend=backend, ulps=200)
+    check_compiled(gw.vmap(row), *map(sprinkled, row.inputs), target=target, ulps=200)
 
 
 def has_derivatives(row):
@@ -157,7 +157,9 @@ def test_op(row, check):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", [compiled_matches_interpreted, compiled_matches_on_special_values])
+@pytest.mark.parametrize(
+    "check", [compiled_matches_interpreted, compiled_matches_on_special_values]
+)
 @pytest.mark.parametrize("row", sample(ROWS, 8), ids=lambda row: row.name)
 def test_op_on_gpu(row, check):
     rng = np.random.default_rng(7)

@@ -1,4 +1,8 @@
-"""What the GPU tests run on: a real card where there is one, and otherwise the stand-in."""
+"""What the GPU tests run on: a real card where there is one, and otherwise the stand-in.
+
+The stand-in is slow, so it gets a sample of the tests unless GPU_TESTS=all. With GPU_TESTS=card,
+it is an error to have no card.
+"""
 
 import functools
 import importlib.util
@@ -25,7 +29,12 @@ def has_card():
         return False
 
 
+def runs_everything():
+    return "GPU_TESTS" in os.environ or has_card()
+
+
 def _need_stand_in():
+    assert has_card() or os.environ.get("GPU_TESTS") != "card", "CuPy finds no card"
     if not (importlib.util.find_spec("cupy") and shutil.which("g++")):
         pytest.skip("needs CuPy, and a GPU or g++")
 
@@ -39,7 +48,11 @@ def gpu(tf32=False):
 
 def stand_in_environment():
     _need_stand_in()
-    folders = [ROOT / "tests/gpu/stand_in/site", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = [
+        ROOT / "tests/gpu/stand_in/site",
+        ROOT,
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
@@ -49,7 +62,13 @@ def gpu_environment():
 
 
 def sample(items, count):
-    """All of them on a card or with GPU_TESTS=all. The stand-in is slow, so else an even spread."""
     items = list(items)
-    everything = os.environ.get("GPU_TESTS") == "all" or has_card()
-    return items if everything else items[:: -(-len(items) // count)]
+    return items if runs_everything() else items[:: -(-len(items) // count)]
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    """The environment for a server."""
+    if request.param == "gpu" and not runs_everything():
+        pytest.skip("there is no GPU; GPU_TESTS=all runs this on the stand-in")
+    return gpu_environment() if request.param == "gpu" else {}

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.cards import gpu_environment, sample
 from tests.servers import serving, wait_for
 from tests.service.case_checker import check
 
@@ -20,10 +21,14 @@ def failures(server, cases):
             yield f"{case['name']}: {error}"
 
 
+def cases_in(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("mode", ["never", "always", "auto"])
 def test_cases(mode, path):
-    cases, failed = [json.loads(line) for line in path.read_text().split("\n") if line], []
+    cases, failed = cases_in(path), []
     with serving("--compile", mode) as server:
         for start in range(0, len(cases), BLOCK):
             block = cases[start : start + BLOCK]
@@ -31,6 +36,18 @@ def test_cases(mode, path):
                 failed += failures(server, block * 2)
                 wait_for(lambda: server.plans()["waiting"] == 0)
             failed += failures(server, block)
+        plans = server.plans()
+    assert failed == []
+    assert plans["failed"] == 0
+    assert (plans["compiled"] > 0) == (mode != "never")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["never", "auto"])
+def test_cases_on_gpu(mode):
+    cases = sample([case for path in FILES for case in cases_in(path)], 50)
+    with serving("--compile", mode, **gpu_environment()) as server:
+        failed = list(failures(server, (case for case in cases for _ in ("first", "replayed"))))
         plans = server.plans()
     assert failed == []
     assert plans["failed"] == 0

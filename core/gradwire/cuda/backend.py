@@ -63,8 +63,6 @@ class Gpu(Backend):
     def placed(self, array: Array) -> Resident:
         return self._device.upload(array)
 
-    copied = placed
-
     def kept(self, weights: Weights, arrays: Sequence[Array]) -> Sequence[Resident]:
         copies = self._kept.setdefault(weights, {})
         for x in arrays:

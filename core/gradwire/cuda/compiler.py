@@ -66,7 +66,9 @@ def compile_schedule(schedule: Schedule, architecture: str) -> DeviceCode:
         f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}{text}'
         for text, name in names.items()
     )
-    binary = compile_source("\n".join([HELPERS, ACCUMULATORS, *kernels]), architecture) if names else b""
+    binary = (
+        compile_source("\n".join([HELPERS, ACCUMULATORS, *kernels]), architecture) if names else b""
+    )
     return DeviceCode(binary, calls, schedule.arguments, offsets, arena_bytes)
 
 

@@ -11,7 +11,8 @@ from cupy.cuda import runtime
 from gradwire.cuda.blas import Blas
 from gradwire.cuda.compiler import compile_source
 from gradwire.dtypes import UINT8, Array
-from gradwire.planning.backend import DeviceError, Resident
+from gradwire.errors import DeviceError
+from gradwire.planning.backend import Resident
 
 KEPT_WORKSPACE_BYTES = 256 << 20
 _OUT_OF_MEMORY = 2  # In the runtime, the driver and cuSOLVER alike.

@@ -16,7 +16,9 @@ TYPES = {
 }
 
 HELPERS = """
-float widened(unsigned short x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+float widened(unsigned short x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
 unsigned short halved(float x) {
   unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
 }
@@ -28,7 +30,9 @@ template <class T> T saturated(double x) {
   return x >= double(bound) ? T(bound - 1) : x <= -double(bound) ? T(bound) : x == x ? T(x) : 0;
 }
 // NaN wins, and 0.0 is above -0.0.
-template <class T> T maximum(T x, T y) { return x == 0 && y == 0 ? x + y : x != x || x > y ? x : y; }
+template <class T> T maximum(T x, T y) {
+  return x == 0 && y == 0 ? x + y : x != x || x > y ? x : y;
+}
 template <class T> T minimum(T x, T y) {
   return x == 0 && y == 0 ? -(-x - y) : x != x || x < y ? x : y;
 }

@@ -151,7 +151,8 @@ class Loops:
         size, count = _ceiling(self._length, parts), self._lines * parts
         opening, blocks = self._thread_for_each_line(parts)
         opening += self._each("{A} {a} = {A}::none();")
-        walk = f"for (Index at = part * {size}; at < (part + 1) * {size} && at < {self._length}; at++) {{"
+        is_mine = f"at < (part + 1) * {size} && at < {self._length}"
+        walk = f"for (Index at = part * {size}; {is_mine}; at++) {{"
         if parts > 1:
             partials = self._room_for_partials(count)
             keep = self._each("{kept}[thread] = {a};", partials, count)

@@ -66,7 +66,9 @@ def _operand(
     if not any(access.strides[:-2]):  # One matrix serves the whole batch.
         access, shape = access._replace(strides=access.strides[-2:]), shape[-2:]
     packed = Access(scratch(Buffer(dtype, math.prod(shape))), 0, row_major(shape))
-    copy = Kernel(shape, (Instruction("load", dtype, access=access),), (Store("set", (0,), packed),))
+    copy = Kernel(
+        shape, (Instruction("load", dtype, access=access),), (Store("set", (0,), packed),)
+    )
     found = _as_matrices(packed, shape)
     assert found
     return [coalesced(copy)], found
@@ -79,7 +81,11 @@ def expand_product(kernel: Kernel, scratch: Callable[[Buffer], int]) -> Iterator
     *batch, rows, columns = shape = kernel.shape
     strides = row_major(shape)
     is_bare = len(kernel.body) == 1 and [s.access.strides for s in kernel.stores] == [strides]
-    c = kernel.stores[0].access if is_bare else Access(scratch(Buffer(dtype, kernel.size)), 0, strides)
+    c = (
+        kernel.stores[0].access
+        if is_bare
+        else Access(scratch(Buffer(dtype, kernel.size)), 0, strides)
+    )
 
     if dtype.kind == "f" and max(math.prod(batch), rows, columns, depth) <= _LARGEST_SIZE:
         a = a._replace(strides=(*a.strides[:-1], a.step))

@@ -96,7 +96,7 @@ class _Layout:
     """Where a step's inputs, fault flag and outputs lie in a lane's workspace.
 
     The small ones come first, as one row that has a twin in pinned memory. The flag is between
-    the inputs and the outputs, so one copy sends the inputs and clears it, and one fetches the rest.
+    the inputs and the outputs: one copy sends the inputs and clears it, and one fetches the rest.
     """
 
     def __init__(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
@@ -119,8 +119,12 @@ class _Layout:
         )
         for number in large:
             self.offsets[number], self.size = self.size, self.size + sizes[number]
-        self.small_inputs, self.large_inputs = ([n for n in ns if n < self.flag] for ns in (small, large))
-        self.small_outputs, self.large_outputs = ([n for n in ns if n > self.flag] for ns in (small, large))
+        self.small_inputs, self.large_inputs = (
+            [n for n in ns if n < self.flag] for ns in (small, large)
+        )
+        self.small_outputs, self.large_outputs = (
+            [n for n in ns if n > self.flag] for ns in (small, large)
+        )
 
 
 class HostProgram:
@@ -136,7 +140,9 @@ class HostProgram:
         arrays, stop = _without_flag(args)
         count = len(arrays) - self._weights
         inputs, fixed = arrays[:count], arrays[count:]
-        if [isinstance(x, np.ndarray | np.generic) and (x.shape, x.dtype) for x in inputs] != self._inputs:
+        if [
+            isinstance(x, np.ndarray | np.generic) and (x.shape, x.dtype) for x in inputs
+        ] != self._inputs:
             return NotImplemented
         outputs = tuple(np.empty(*spec) for spec in self._outputs)
         stacks = [[x[None] for x in group] for group in (inputs, outputs)]

@@ -12,7 +12,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupyx.scipy import linalg, special
+from cupyx.scipy import special
 
 from gradwire.cuda.compiler import supports
 from gradwire.cuda.device import Device
@@ -64,7 +64,8 @@ _FUNCTIONS: dict[str, Callable[..., Resident]] = {
     "zeta": lambda x, q: special.zeta(x, _bounded(q)),
     "polygamma": _polygamma,
     "inverse": cupy.linalg.inv,
-    "triangular_solve": linalg.solve_triangular,
+    # Looked up at first use, since its module cannot be imported without cuBLAS.
+    "triangular_solve": lambda a, b, lower: cupyx.scipy.linalg.solve_triangular(a, b, lower=lower),
 }
 
 
@@ -102,7 +103,9 @@ class Steps:
         except (DataError, np.linalg.LinAlgError):  # The host words it, just as the CPU backend.
             return self._on_host(node, arrays, stop)
 
-    def _on_host(self, node: Tensor, arrays: list[Any], stop: StopFlag | None) -> Sequence[Resident]:
+    def _on_host(
+        self, node: Tensor, arrays: list[Any], stop: StopFlag | None
+    ) -> Sequence[Resident]:
         results = numpy_step(node).run([*map(self._device.download, arrays)], stop)
         return [*map(self._device.upload, results)]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradwire.dtypes import Array
-from gradwire.errors import GradwireError, StoppedError
+from gradwire.errors import StoppedError
 from gradwire.graph import Graph, Primitive, Spec, Tensor
 from gradwire.planning.cost import Cost
 from gradwire.planning.interpreter import Step, StopFlag
@@ -25,10 +25,6 @@ Native: TypeAlias = Callable[..., Any]
 Loop: TypeAlias = Callable[
     [Sequence[Resident], Sequence[Array], Sequence[Resident], Sequence[Array], StopFlag | None], int
 ]
-
-
-class DeviceError(GradwireError, RuntimeError):
-    code = "device_unavailable"
 
 
 class Fault(Exception):
@@ -96,11 +92,7 @@ class Backend(ABC):
 
     @abstractmethod
     def placed(self, array: Array) -> Resident:
-        """The array, to be read only."""
-
-    @abstractmethod
-    def copied(self, array: Array) -> Resident:
-        """A copy, which `Plan.repeat` may change."""
+        """A copy, unless the array is in the backend's memory already."""
 
     @abstractmethod
     def kept(self, weights: Weights, arrays: Sequence[Array]) -> Sequence[Resident]:

@@ -11,7 +11,7 @@ from gradwire.native.target import Target, host
 from gradwire.planning.backend import Backend, Loop, Native, Unit
 from gradwire.planning.cost import QUICK_SECONDS, Cost
 from gradwire.planning.interpreter import Step, numpy_step
-from gradwire.planning.weights import Weights, aligned_copy
+from gradwire.planning.weights import Weights
 
 
 class Cpu(Backend):
@@ -42,9 +42,6 @@ class Cpu(Backend):
         return array
 
     fetched = placed
-
-    def copied(self, array: Array) -> Array:
-        return aligned_copy(array)
 
     def kept(self, weights: Weights, arrays: Sequence[Array]) -> Sequence[Array]:
         return arrays

@@ -1,13 +1,12 @@
-"""Runs LLVM in a process of its own, which is recycled, so that a worker only loads object code."""
+"""Compiles in a process of its own, which is recycled, so that a worker only loads the code."""
 
 import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
-from gradwire.cpu.backend import ObjectCode, compile_schedule
-from gradwire.lowering.kernels import Schedule
-from gradwire.native.target import Target
 from gradwire_service.pool import children
 
 _JOBS_PER_PROCESS = 500  # LLVM keeps a little of each.
@@ -20,7 +19,7 @@ class CompilerProcess:
         self._child: subprocess.Popen[bytes] | None = None
         self._jobs = 0
 
-    def __call__(self, schedule: Schedule, target: Target) -> ObjectCode:
+    def __call__(self, function: Callable[..., Any], *args: object) -> Any:
         with self._lock:
             if self._child and (self._jobs >= _JOBS_PER_PROCESS or self._child.poll() is not None):
                 children.end(self._child)
@@ -32,10 +31,9 @@ class CompilerProcess:
             watchdog.daemon = True
             watchdog.start()
             try:
-                children.send(child.stdin, (schedule, target))
+                children.send(child.stdin, (function, args))
                 assert child.stdout
-                code: ObjectCode = pickle.load(child.stdout)
-                return code
+                return pickle.load(child.stdout)
             except BaseException:
                 self._jobs = _JOBS_PER_PROCESS
                 raise
@@ -44,8 +42,8 @@ class CompilerProcess:
 
 
 def main() -> None:
-    for schedule, target in children.messages_from_parent():
-        children.send(sys.stdout.buffer, compile_schedule(schedule, target))
+    for function, args in children.messages_from_parent():
+        children.send(sys.stdout.buffer, function(*args))
 
 
 if __name__ == "__main__":
