@@ -56,6 +56,18 @@ def test_the_cpu_never_imports_cupy():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_the_stand_in_refuses_what_cupy_does(card):
+    x = gpu().placed(np.ones(3))
+    with gpu().working() as lane:
+        for misuse in (lambda: x + np.ones(3), lambda: np.asarray(x)):
+            with pytest.raises(TypeError):
+                misuse()
+        lane.stream.begin_capture()
+        with pytest.raises(RuntimeError, match="StreamCapture"):
+            x.get()
+        lane.stream.end_capture()
+
+
 def test_jit_takes_and_gives_numpy_arrays():
     gpu()
     slope = gw.jit(gw.grad(lambda w, x, scale: gw.sum(gw.tanh(x @ w)) * scale), backend="gpu")
