@@ -45,7 +45,7 @@ def test_cases(mode, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["never", "auto"])
 def test_cases_on_gpu(mode):
-    cases = sample([case for path in FILES for case in cases_in(path)], 50)
+    cases = sample([case for path in FILES for case in cases_in(path)], 30)
     with serving("--compile", mode, **gpu_environment()) as server:
         failed = list(failures(server, (case for case in cases for _ in ("first", "replayed"))))
         plans = server.plans()

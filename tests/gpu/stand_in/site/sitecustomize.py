@@ -1,5 +1,8 @@
-"""With this folder on PYTHONPATH, every process of a server has the stand-in."""
+"""With this folder on PYTHONPATH, each of a server's child processes has the stand-in."""
 
-from tests.gpu.stand_in import install
+import sys
 
-install()
+if "-m" in sys.orig_argv:
+    from tests.gpu.stand_in import install
+
+    install()
