@@ -18,3 +18,14 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['GRADWIRE_PORT'])); c.request('GET', '/readyz'); assert c.getresponse().status == 200"]
 ENTRYPOINT ["gradwire"]
 CMD ["serve"]
+
+# CUDA's libraries come as wheels. The container runtime brings the driver.
+FROM build AS build-gpu
+RUN /opt/gradwire/bin/pip install --no-cache-dir -c constraints.txt ".[gpu]"
+
+FROM cpu AS gpu
+COPY --from=build-gpu /opt/gradwire /opt/gradwire
+ENV GRADWIRE_BACKEND=gpu NVIDIA_DRIVER_CAPABILITIES=compute,utility CUPY_CACHE_DIR=/tmp/cupy
+
+# What a build without --target gives.
+FROM cpu

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint generate bench
+.PHONY: serve test lint generate bench gpu
 
 serve: .venv/.installed
 	$(BIN)/gradwire serve $(ARGS)
@@ -24,6 +24,11 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.training
 	benchmarks/peers/setup.sh mosec hand_torch tesseract
 	$(BIN)/python -m benchmarks.serving
+
+# On a machine with an NVIDIA card.
+gpu: .venv/.installed-test .venv/.installed-gpu .venv/.installed-gpu-bench
+	GPU_TESTS=card $(BIN)/pytest -q -m gpu -n 4 $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,6 +19,17 @@ services:
     build: { context: ., target: cpu }
     ports: ["127.0.0.1:8000:8000"]
 
+  gpu: # In place of the one above: docker compose up gpu
+    <<: *server
+    profiles: [gpu]
+    build: { context: ., target: gpu }
+    ports: ["127.0.0.1:8000:8000"]
+    tmpfs: [/tmp] # CuPy compiles and keeps its kernels there.
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
   prometheus:
     <<: *hardened
     profiles: [monitoring]

@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-  --extra test --extra lint --output-file constraints.txt pyproject.toml "$@"
+  --extra gpu --extra test --extra lint --output-file constraints.txt pyproject.toml "$@"

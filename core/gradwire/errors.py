@@ -76,6 +76,12 @@ class LimitError(GradwireError):
     code = "limit_exceeded"
 
 
+class DeviceError(GradwireError):
+    """There is no GPU to be had, or it has failed."""
+
+    code = "device_unavailable"
+
+
 class StoppedError(GradwireError):
     code = "stopped"
 

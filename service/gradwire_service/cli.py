@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from gradwire_service import VERSION
+from gradwire_service.pool import devices
 from gradwire_service.pool.supervisor import StartError, Supervisor
 from gradwire_service.settings import Settings
 
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
     del options["command"]
     try:
-        Supervisor(Settings(**options)).run()
+        Supervisor(devices.fitted(Settings(**options))).run()
     except ValidationError as error:
         sys.exit(f"gradwire: {_explain(error)}.")
     except StartError as error:

@@ -6,7 +6,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from gradwire.backends import open_backend
 from gradwire.limits import Limits
+from gradwire.planning.backend import Backend
 from gradwire.planning.cache import Cache
 from gradwire.programs.runner import Entry, Traceable
 from gradwire_service import metrics
@@ -21,8 +23,8 @@ _WORTH_WAITING_SECONDS = 0.3  # Compiling first is quicker than interpreting thi
 
 
 class _Kept(Entry):
-    def __init__(self, key: Traceable, limits: Limits) -> None:
-        super().__init__(key, limits)
+    def __init__(self, key: Traceable, limits: Limits, backend: Backend) -> None:
+        super().__init__(key, limits, backend)
         self.uses = 0
         self.is_settled = False  # Compiled, or left to the interpreter for good.
         self.compiling = threading.Lock()
@@ -32,6 +34,9 @@ class Plans:
     def __init__(self, settings: Settings, board: Board) -> None:
         self._board = board
         self._mode, self._limits = settings.compile, settings.limits
+        self.backend = open_backend(settings.backend, settings.tf32)
+        if self._mode == "auto" and self.backend.compiles_first:
+            self._mode = "always"
         self._entries = Cache[_Kept](settings.max_cached_plans)
         self.facts = Cache[Any](settings.max_cached_plans)
         self._compiler = CompilerProcess()
@@ -56,7 +61,7 @@ class Plans:
     def prepare(self, key: Traceable, compiled: bool) -> _Kept:
         entry = self._entries.get(key)
         if entry is None:
-            entry = _Kept(key, self._limits)
+            entry = _Kept(key, self._limits, self.backend)
             entry.is_settled = self._mode == "never"
             entry = self._entries.put(key, entry, 1 + entry.plan.cost.nodes // _NODES_PER_PLAN)
         if compiled or self._must_compile(entry):

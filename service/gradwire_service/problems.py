@@ -5,7 +5,7 @@ import json
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from gradwire.errors import GradwireError, LimitError, StoppedError
+from gradwire.errors import DeviceError, GradwireError, LimitError, StoppedError
 from gradwire_service.logs import log
 
 Headers = tuple[tuple[bytes, bytes], ...]
@@ -131,6 +131,8 @@ def details_of(error: Exception) -> dict[str, Any]:
     status = (
         error.status
         if isinstance(error, Problem)
+        else 503
+        if isinstance(error, DeviceError)
         else 413
         if isinstance(error, LimitError)
         else 422

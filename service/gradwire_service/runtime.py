@@ -56,7 +56,7 @@ class Call(Runner):
     is_repeatable = False  # A handler's word that its reply is just its plan's results. See Replay.
 
     def __init__(self, runtime: Runtime, stop: StopFlag | None = None) -> None:
-        self.runtime, self.stop = runtime, stop
+        self.runtime, self.stop, self.backend = runtime, stop, runtime.plans.backend
         self.numbers = runtime.no_numbers
         self.limits, self._known = runtime.settings.limits, runtime.plans.facts
         self.memory = Reservation.for_work(runtime.board, runtime.settings)

@@ -53,9 +53,13 @@ class Settings(BaseSettings):
     port: int = Field(
         8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one."
     )
-    backend: Literal["cpu"] = Field("cpu", description="Where programs run.")
+    backend: Literal["cpu", "gpu"] = Field("cpu", description="Where programs run: cpu or gpu.")
+    devices: str = Field(
+        "0", pattern=r"^[0-9]{1,3}(,[0-9]{1,3})*$", description="The GPUs to use, such as 0,1."
+    )
+    tf32: bool = Field(False, description="Whether a GPU may round float32 products to TF32.")
     workers: PositiveInt = Field(
-        default_factory=usable_cores, description="Worker processes; by default one a usable core."
+        default_factory=usable_cores, description="Worker processes; by default one a core or GPU."
     )
     compile: Literal["auto", "always", "never"] = Field(
         "auto", description="When programs are compiled: auto, always or never."
@@ -115,7 +119,7 @@ class Settings(BaseSettings):
     max_queue: PositiveInt = Field(256, description="Long requests that one worker holds at once.")
     max_jobs: PositiveInt = Field(
         default_factory=usable_cores,
-        description="Jobs that run at once; by default one a usable core.",
+        description="Jobs that run at once; by default one a usable core, or two a GPU.",
     )
     max_cached_model_bytes: PositiveInt = Field(
         1 << 30, description="The weights that one worker keeps loaded."

@@ -2,13 +2,14 @@ import uuid
 
 import pytest
 
+from tests.gpu.cards import backend  # noqa: F401
 from tests.servers import serving
 from tests.service.networks import NETWORK
 
 
 @pytest.fixture(scope="session")
-def server():
-    with serving() as running:
+def server(backend):  # noqa: F811
+    with serving(**backend) as running:
         yield running
         assert "traceback" not in running.log().lower()
 

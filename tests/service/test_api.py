@@ -11,14 +11,15 @@ def test_the_readmes_call_gives_the_readmes_reply(server):
     check_readme_call(server)
 
 
-def test_the_server_describes_itself(server):
+def test_the_server_describes_itself(server, backend):
     assert [server.client.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
     ops = {op["name"]: op for op in server.client.get("/v1/ops").json()["ops"]}
     assert set(ops) == set(OPS)
     assert all(op["description"] for op in ops.values())
     assert ops["eye"]["signature"] == "eye(n, dtype='float32')"
     info = server.client.get("/v1/info").json()
-    assert (info["backend"], info["limits"]["max_body_bytes"]) == ("cpu", 64 << 20)
+    assert info["backend"] == backend.get("GRADWIRE_BACKEND", "cpu")
+    assert info["limits"]["max_body_bytes"] == 64 << 20
 
 
 @pytest.mark.parametrize(

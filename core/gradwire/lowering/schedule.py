@@ -4,7 +4,7 @@ import bisect
 
 from gradwire.graph import Graph
 from gradwire.lowering.in_place import write_in_place
-from gradwire.lowering.kernels import Schedule
+from gradwire.lowering.kernels import Schedule, Stage
 from gradwire.lowering.merge import merge
 from gradwire.lowering.staging import stage
 from gradwire.lowering.translate import Translation
@@ -16,7 +16,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lower(graph: Graph, carried: int = 0) -> Schedule:
+def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     """The first `carried` outputs are written over the first inputs, and are not arguments."""
     translation = Translation(graph)
     buffers, count = translation.buffers, len(graph.inputs)
@@ -24,7 +24,8 @@ def lower(graph: Graph, carried: int = 0) -> Schedule:
     kernels = merge(translation.kernels, outputs)
     write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
     arguments = inputs + outputs[carried:]
-    schedule = Schedule(buffers, arguments, stage(kernels, arguments, buffers))
+    stages = stage(kernels, arguments, buffers) if staged else [Stage([one]) for one in kernels]
+    schedule = Schedule(buffers, arguments, stages)
     _plan_arena(schedule)
     return schedule
 

@@ -109,6 +109,7 @@ class Training:
         for x, (name, source) in zip(self._state, itertools.product(names, sources), strict=True):
             if name in source:
                 x[...] = source[name]
+        self._state = list(map(self._runner.backend.placed, self._state))
         self._frozen = Weights(
             [model.tensors[name] for name in model.definition.weights if name not in names]
         )
@@ -119,13 +120,18 @@ class Training:
             self._model.definition, self._validation, self._options.loss, self._options.metrics
         )
 
+    def _fetched(self) -> list[Array]:
+        """Between steps, the state stays in the backend's memory."""
+        return list(map(self._runner.backend.fetched, self._state))
+
     def checkpoint(self) -> tuple[dict[str, Any], list[Array]]:
-        return asdict(self.progress), [*self._state, *self._best]
+        return asdict(self.progress), [*self._fetched(), *self._best]
 
     def restore(self, progress: Mapping[str, Any], arrays: list[Array]) -> None:
         self.progress, self._best = Progress(**progress), arrays[len(self._state) :]
-        for x, saved in zip(self._state, arrays, strict=False):
+        for x, saved in zip(state := self._fetched(), arrays, strict=False):
             x[...] = saved
+        self._state = list(map(self._runner.backend.placed, state))
 
     def chunks(self) -> Iterator[Progress]:
         """Train to the end, pausing after each chunk of steps."""
@@ -187,8 +193,8 @@ class Training:
         watched = self._objective.labelled([total / self._count for total in progress.totals])
         record = {"epoch": len(progress.history) + 1, **watched}
         if self._validation is not None:
-            self._check_finite(self._state)
-            model = self._model_from(self._state, progress.steps)
+            self._check_finite(state := self._fetched())
+            model = self._model_from(state, progress.steps)
             if isinstance(self._validation, Mapping):
                 watched = score(model, self._validating(), self._validation, None, self._runner)
             else:
@@ -206,7 +212,7 @@ class Training:
             value = value if stopping.mode == "min" else -value
             if value < progress.best_value - stopping.min_delta:
                 progress.best_value, progress.best_epoch = value, epoch
-                self._best = [x.copy() for x in self._state] if stopping.restore_best else []
+                self._best = [x.copy() for x in self._fetched()] if stopping.restore_best else []
             elif epoch - (progress.best_epoch or 0) >= stopping.patience:
                 progress.is_finished = True
 
@@ -242,7 +248,7 @@ class Training:
         state, epochs = (
             (self._best, progress.best_epoch or 0)
             if self._best
-            else (self._state, len(progress.history))
+            else (self._fetched(), len(progress.history))
         )
         self._check_finite(state)
         model = self._model_from(state, epochs * self._epoch_steps)

@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 
-from gradwire.native.target import host
 from gradwire.ops.reference import describe_ops
 from gradwire_service import VERSION
 from gradwire_service.api.plumbing import Worker
@@ -84,7 +83,7 @@ async def info(runtime: Worker) -> Info:
     return Info(
         version=VERSION,
         backend=settings.backend,
-        device=f"{host().cpu}, {host().vector_bytes * 8}-bit vectors",
+        device=runtime.plans.backend.device,
         workers=settings.workers,
         compile=settings.compile,
         versions=_versions(),

@@ -7,7 +7,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 _ONE_THREAD = (
@@ -24,7 +24,7 @@ _KEEP_FREED_MEMORY = {
 
 
 def spawn(
-    module: str, keep_fds: Sequence[int] = (), replies: bool = False
+    module: str, keep_fds: Sequence[int] = (), replies: bool = False, env: Mapping[str, str] = {}
 ) -> "subprocess.Popen[bytes]":
     """Run a module in a fresh interpreter. Its own process group keeps Ctrl-C from it."""
     return subprocess.Popen(
@@ -32,7 +32,7 @@ def spawn(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE if replies else None,
         pass_fds=keep_fds,
-        env=_KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1"),
+        env=_KEEP_FREED_MEMORY | {**os.environ, **env} | dict.fromkeys(_ONE_THREAD, "1"),
         process_group=0,
     )
 

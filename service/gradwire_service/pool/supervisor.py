@@ -11,7 +11,7 @@ from collections import deque
 from gradwire_service import logs, metrics
 from gradwire_service.board import Board, create_file
 from gradwire_service.logs import log
-from gradwire_service.pool import children
+from gradwire_service.pool import children, devices
 from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat
 from gradwire_service.problems import Problem, QueueFull, Unavailable, problem_reply
 from gradwire_service.settings import Settings
@@ -37,7 +37,9 @@ class _Child:
         self._board, self.row = board, row
         with theirs:
             descriptors = [theirs.fileno(), board.descriptor]
-            self.process = children.spawn(module, descriptors)
+            self.process = children.spawn(
+                module, descriptors, env=devices.environment(settings, row - 1)
+            )
             with contextlib.suppress(BrokenPipeError):  # It has been killed already.
                 children.send(self.process.stdin, (settings, *descriptors, row))
         self.channel.setblocking(False)

@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 from sqlalchemy.exc import DBAPIError
 
-from gradwire.errors import GradwireError
+from gradwire.errors import DeviceError, GradwireError
 from gradwire_service.api.front import Front
 from gradwire_service.board import CONNECTIONS
 from gradwire_service.housekeeping import Housekeeping
@@ -49,6 +49,7 @@ class _Server(uvicorn.Server):
     def _beat(self) -> None:
         """This runs on the event loop, so that a hung loop goes quiet."""
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
+        self.should_exit |= self._runtime.plans.backend.is_lost
         connections: list[Any] = list(self.server_state.connections)
         self._runtime.board.mine[CONNECTIONS] = len(connections)
         self._heartbeat.send(
@@ -77,6 +78,9 @@ def main() -> None:
     settings, heartbeat, board = join_supervisor()
     try:
         runtime = Runtime(settings, board)
+    except DeviceError as error:
+        log.error("%s", error)
+        sys.exit(1)
     except (OSError, DBAPIError, GradwireError) as error:
         log.error(
             "cannot use the data directory %s: %s", settings.data_dir, getattr(error, "orig", error)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 import uuid
 from typing import Any
 
-from gradwire.errors import StoppedError
+from gradwire.backends import open_backend
+from gradwire.errors import DeviceError, StoppedError
 from gradwire.programs.runner import Entry, Runner, Traceable
 from gradwire.training import Training
 from gradwire_service import metrics
@@ -34,7 +36,7 @@ _IDLE_SECONDS = 2.0
 
 class _JobRunner(Runner):
     def __init__(self, settings: Settings, board: Board) -> None:
-        super().__init__(settings.limits)
+        super().__init__(settings.limits, open_backend(settings.backend, settings.tf32))
         self.memory = Reservation.for_work(board, settings)
         self.stop, self._compiles = bytearray(1), settings.compile != "never"
 
@@ -42,7 +44,7 @@ class _JobRunner(Runner):
         entry = (
             super().entry(key)
             if self._compiles
-            else self.remembered((Entry, key), lambda: Entry(key, self.limits))
+            else self.remembered((Entry, key), lambda: Entry(key, self.limits, self.backend))
         )
         self.memory.grow(entry.plan.cost.peak_bytes, float("inf"), self.stop)
         return entry
@@ -71,6 +73,9 @@ class _Job:
             self._train()
         except StoppedError:
             pass
+        except DeviceError as error:  # A new process takes the job up from its checkpoint.
+            log.error("%s", error)
+            sys.exit(1)
         except Exception as error:
             with self._storage.writing() as connection:
                 unused = jobs.end(
