@@ -10,7 +10,7 @@ import json
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
@@ -47,7 +47,7 @@ class Caller:
         )
         reply = self.connection.getresponse()
         content = json.loads(reply.read())
-        assert reply.status == status, content
+        assert reply.status == status, (content, self.soak.server.log()[-3000:])
         return content
 
     def run(self, kind):
@@ -99,17 +99,18 @@ class Soak:
         with ThreadPoolExecutor(8) as pool:
             callers = [pool.submit(Caller(self, n).run, kind) for n, kind in enumerate(kinds * 2)]
             try:
-                self.kill_workers(int(seconds // kill_every), kill_every)
+                self.kill_workers(int(seconds // kill_every), kill_every, callers)
             finally:
                 self.over.set()
             for caller in callers:
                 caller.result()
         self.check_versions()
 
-    def kill_workers(self, times, every):
+    def kill_workers(self, times, every, callers):
         elder = self.server.workers()[0]
         for turn in itertools.islice(itertools.count(time.monotonic() + every, every), times):
-            time.sleep(max(0, turn - time.monotonic()))
+            if wait(callers, max(0, turn - time.monotonic()), "FIRST_COMPLETED").done:
+                return
             (victim,) = wait_for(lambda: set(self.server.workers()) - {elder, *self.killed})
             lasting = (elder, self.server.process)
             self.megabytes.append(sum(one.memory_info().rss for one in lasting) // 10**6)

@@ -35,15 +35,15 @@ def test_a_failed_worker_is_replaced_and_readiness_says_so(fault):
         assert has_ended(worker)
 
 
-def test_a_killed_compiler_is_replaced():
+@each_fault
+def test_a_failed_compiler_is_replaced(fault):
     with serving("--compile", "always") as server:
         server.compute("x + 1", inputs={"x": 1})
         (compiler,) = server.workers()[0].children()
-        compiler.kill()
-        wait_for(lambda: has_ended(compiler))
-        time.sleep(0.2)
+        compiler.send_signal(fault)
         assert server.compute("x + 2", inputs={"x": 1}).status_code == 200
         assert server.plans()["compiled"] == 2
+        assert has_ended(compiler)
 
 
 @each_fault

@@ -1,49 +1,72 @@
 """Compiles in a process of its own, which is recycled, so that a worker only loads the code."""
 
+import contextlib
 import pickle
-import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from gradwire_service.pool import children
 
 _JOBS_PER_PROCESS = 500  # LLVM keeps a little of each.
-_MOST_SECONDS = 120
+_MOST_SECONDS, _HUNG_SECONDS, _IDLE_SECONDS = 120, 8, 30
+
+
+class _Child:
+    """It sends None while it works, and is killed if it goes quiet, runs long or is not needed."""
+
+    def __init__(self) -> None:
+        self.process = children.spawn(__name__, replies=True)
+        self.jobs, self._deadline = 0, time.monotonic() + _IDLE_SECONDS
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while self.process.poll() is None and time.monotonic() < self._deadline:
+            time.sleep(0.5)
+        self.process.kill()
+        self.process.wait()
+
+    def compile(self, job: Any) -> Any:
+        began, self.jobs = time.monotonic(), self.jobs + 1
+        self._deadline = began + (_HUNG_SECONDS if self.jobs > 1 else _IDLE_SECONDS)
+        children.send(self.process.stdin, job)
+        assert self.process.stdout
+        while (code := pickle.load(self.process.stdout)) is None:
+            self._deadline = min(time.monotonic() + _HUNG_SECONDS, began + _MOST_SECONDS)
+        self._deadline = time.monotonic() + _IDLE_SECONDS
+        return code
 
 
 class CompilerProcess:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
-        self._jobs = 0
+        self._child: _Child | None = None
+
+    def _retire(self) -> None:
+        if self._child:
+            children.end(self._child.process)
+            self._child = None
 
     def __call__(self, function: Callable[..., Any], *args: object) -> Any:
         with self._lock:
-            if self._child and (self._jobs >= _JOBS_PER_PROCESS or self._child.poll() is not None):
-                children.end(self._child)
-                self._child = None
-            if not self._child:
-                self._child, self._jobs = children.spawn(__name__, replies=True), 0
-            child, self._jobs = self._child, self._jobs + 1
-            watchdog = threading.Timer(_MOST_SECONDS, child.kill)
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                children.send(child.stdin, (function, args))
-                assert child.stdout
-                return pickle.load(child.stdout)
-            except BaseException:
-                self._jobs = _JOBS_PER_PROCESS
-                raise
-            finally:
-                watchdog.cancel()
+            if self._child and self._child.jobs < _JOBS_PER_PROCESS:
+                with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):  # It has gone.
+                    return self._child.compile((function, *args))
+            self._retire()
+            self._child = _Child()
+            return self._child.compile((function, *args))
 
 
 def main() -> None:
-    for function, args in children.messages_from_parent():
-        children.send(sys.stdout.buffer, function(*args))
+    with ThreadPoolExecutor(1) as thread:
+        for job in children.messages_from_parent():
+            work = thread.submit(*job)
+            while wait([work], timeout=1).not_done:
+                children.send(sys.stdout.buffer, None)
+            children.send(sys.stdout.buffer, work.result())
 
 
 if __name__ == "__main__":
