@@ -16,6 +16,7 @@ from gradwire_service.api.routes import Routes
 from gradwire_service.runtime import Call
 from gradwire_service.store import datasets, jobs, versions
 from gradwire_service.store.datasets import Dataset
+from gradwire_service.tables.records import encode_records
 from gradwire_service.training import runs
 from gradwire_service.training.requests import ScoredRequest, TrainRequest
 from gradwire_service.wire.encode import spelled
@@ -64,6 +65,9 @@ def _sources(
                 sources[role] = datasets.find(connection, name)
     if request.data is not None:
         sources["data"] = read_for(model.definition, request.data, call)
+    if request.records is not None:
+        records = call.read_json(request.records)
+        sources["data"] = encode_records(records, model.definition, call, with_target=True)
     return sources
 
 
@@ -91,7 +95,7 @@ def _queue(request: TrainRequest, call: Call, name: str, key: str | None) -> dic
     total_steps = runs.begin(
         storage, base.model, request, sources, call
     ).total_steps  # Faults show now.
-    saved = request.model_dump(exclude={"data"}, exclude_none=True)
+    saved = request.model_dump(exclude={"data", "records"}, exclude_none=True)
     saved |= {} if request.dataset else {"data": {}}
     with contextlib.ExitStack() as stack:
         files = {

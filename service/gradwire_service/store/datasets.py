@@ -8,14 +8,20 @@ from sqlalchemy import Connection, delete, insert, select
 
 from gradwire.dtypes import Array
 from gradwire.errors import brief
-from gradwire_service.problems import NotFound
+from gradwire_service.problems import Conflict, NotFound
 from gradwire_service.store.schema import datasets
 from gradwire_service.store.storage import Storage
+from gradwire_service.tables.columns import Table
 
 
 class Dataset(NamedTuple):
     blob: str
     description: dict[str, Any] | None
+
+    @property
+    def columns(self) -> list[dict[str, Any]]:
+        """Only a table has any."""
+        return list((self.description or {}).get("columns", ()))
 
 
 def find(connection: Connection, name: str) -> Dataset:
@@ -25,6 +31,15 @@ def find(connection: Connection, name: str) -> Dataset:
             f"there is no dataset {brief(name)}", "upload it with PUT /v1/datasets/{name}"
         )
     return Dataset(*row)
+
+
+def read(storage: Storage, dataset: Dataset) -> Table | dict[str, Array]:
+    """The arrays are mapped from the file."""
+    try:
+        tensors = storage.read(dataset.blob, mapped=True)
+    except FileNotFoundError:
+        raise Conflict("the dataset was replaced or deleted just now", "try again") from None
+    return Table.from_tensors(tensors, dataset.columns) if dataset.columns else tensors
 
 
 def _remove(connection: Connection, name: str) -> list[str]:

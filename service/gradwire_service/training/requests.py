@@ -10,6 +10,7 @@ from gradwire_service.wire.fields import (
     Integer,
     Name,
     Number,
+    RecordsField,
     Request,
     TensorField,
     Text,
@@ -59,14 +60,17 @@ class EarlyStopping(Request):
 class ScoredRequest(Request):
     data: dict[Text, TensorField] | None = None
     dataset: Name | None = None
+    records: RecordsField | None = Field(None, description="Rows by column, for a table's model.")
     loss: str | None = Field(None, description="A program over the model's names and the data.")
     metrics: dict[Text, str] | None = Field(None, description="Programs like the loss, by name.")
     version: VersionField = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.data is None) == (self.dataset is None):
-            raise ValueError('the rows come from "data" or "dataset". Fix: give one of them')
+        if [self.data, self.dataset, self.records].count(None) != 2:
+            raise ValueError(
+                'the rows come from "data", "dataset" or "records". Fix: give one of them'
+            )
         return self
 
 

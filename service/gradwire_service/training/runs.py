@@ -11,12 +11,16 @@ from gradwire.dtypes import Array
 from gradwire.models import Model
 from gradwire.programs.runner import Runner
 from gradwire.training import Result, Training
-from gradwire_service.problems import Conflict
-from gradwire_service.store import versions
+from gradwire.training.objective import count_rows
+from gradwire.training.run import split_rows
+from gradwire_service.store import datasets, versions
 from gradwire_service.store.datasets import Dataset
 from gradwire_service.store.models import Draft
 from gradwire_service.store.storage import Storage
 from gradwire_service.store.versions import Version
+from gradwire_service.tables import network
+from gradwire_service.tables.columns import Table
+from gradwire_service.tables.encoding import encoding_of
 from gradwire_service.training.requests import TrainRequest
 from gradwire_service.wire.encode import spelled
 
@@ -40,10 +44,12 @@ def opened(
     """Give the tensors as `model` takes them. A stored dataset is mapped from its file."""
     if not isinstance(source, Dataset):
         return source
-    try:
-        return storage.read(source.blob, mapped=True)
-    except FileNotFoundError:
-        raise Conflict("the dataset was replaced or deleted just now", "try again") from None
+    found = datasets.read(storage, source)
+    if not isinstance(found, Table):
+        return found
+    if model.definition.table is not None:
+        return encoding_of(model.definition).encode(found)
+    return {name: x.values for name, x in found.columns.items() if x.type != "text"}
 
 
 def begin(
@@ -56,6 +62,12 @@ def begin(
     """`sources` has the data, and the validation data if that is not a fraction."""
     data = {role: opened(storage, source, model) for role, source in sources.items()}
     fraction = request.validation if isinstance(request.validation, float) else None
+    table = model.definition.table
+    if table and fraction and table["dataset"] == request.dataset and network.is_untrained(model):
+        # Its scaling came from every row, and some of those are now to be held out.
+        rows, _ = split_rows(count_rows(data["data"]), fraction, request.seed)
+        assert rows is not None
+        model = network.fitted(model, data["data"], rows)
     return Training(
         model, data["data"], request.options(), data.get("validation", fraction), runner
     )

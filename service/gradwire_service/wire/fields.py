@@ -118,6 +118,24 @@ TensorField: TypeAlias = Annotated[
 ]
 
 
+def _records_field(value: Any, info: ValidationInfo) -> WireTensor:
+    return tensor_field({"data": value}, info)
+
+
+# Records are cut out of the body as a tensor's numbers are, so the envelope stays the same.
+RecordsField: TypeAlias = Annotated[
+    WireTensor, PlainValidator(_records_field, json_schema_input_type=list[dict[str, Any]])
+]
+
+
+class Prediction(BaseModel):
+    value: Any = Field(description="The likeliest class, or the number.")
+    probabilities: dict[str, Number] = Field({}, description="By class.")
+    sensitivities: dict[str, Number] = Field(
+        {}, description="By numeric column: the slope of `value`, or of its probability."
+    )
+
+
 class ProblemDetails(BaseModel):
     """An error, as RFC 9457 lays it out."""
 
