@@ -56,7 +56,8 @@ def compare_predictions(server: Server, rows: int, rounds: int = 200) -> None:
     for _ in range(rounds):
         numbers, codes = rng.random((rows, NUMBERS)).tolist(), rng.integers(0, 7, (rows, TEXTS))
         records = [
-            {f"x{n}": x for n, x in enumerate(xs)} | {f"t{n}": f"kind {t}" for n, t in enumerate(ts)}
+            {f"x{n}": x for n, x in enumerate(xs)}
+            | {f"t{n}": f"kind {t}" for n, t in enumerate(ts)}
             for xs, ts in zip(numbers, codes, strict=True)
         ]
         forms = {"records": records, "inputs": {"numbers": numbers, "categories": codes.tolist()}}
@@ -65,7 +66,9 @@ def compare_predictions(server: Server, rows: int, rounds: int = 200) -> None:
             server.client.post("/v1/models/big/predict", content=body).raise_for_status()
             seconds[form].append(time.perf_counter() - start)
     records, inputs = (np.median(some) * 1e3 for some in seconds.values())
-    print(f"{rows} rows: records {records:.2f} ms, tensors {inputs:.2f} ms, {records / inputs:.2f}x")
+    print(
+        f"{rows} rows: records {records:.2f} ms, tensors {inputs:.2f} ms, {records / inputs:.2f}x"
+    )
 
 
 def main() -> None:

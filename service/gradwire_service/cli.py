@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from gradwire_service import VERSION
+from gradwire_service.client.arguments import add_commands
 from gradwire_service.pool import devices
 from gradwire_service.pool.supervisor import StartError, Supervisor
 from gradwire_service.settings import Settings
@@ -30,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         shown = field.default is not None and field.default_factory is None
         default = f" (default: {field.default})" if shown else ""
         serve.add_argument(_flag(name), metavar="VALUE", help=f"{field.description}{default}")
+    add_commands(commands)
     return parser
 
 
@@ -44,7 +46,10 @@ def _explain(error: ValidationError) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
-    del options["command"]
+    if (command := options.pop("command")) != "serve":
+        from gradwire_service.client.commands import run  # The supervisor stays small.
+
+        sys.exit(run(command, options))
     try:
         Supervisor(devices.fitted(Settings(**options))).run()
     except ValidationError as error:

@@ -7,8 +7,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from gradwire_service.api.access import OPEN_PATHS
+from gradwire_service.api.examples import EXAMPLES
 from gradwire_service.api.routes import Route
-from gradwire_service.wire.fields import ProblemDetails
+from gradwire_service.wire.fields import NUMBER_OR_NAME, ProblemDetails
 
 _PROBLEM = {
     "description": "An error.",
@@ -16,6 +17,10 @@ _PROBLEM = {
         "application/problem+json": {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}
     },
 }
+_TAGS = {"models": "models", "datasets": "datasets", "jobs": "jobs"}
+_TAGS |= dict.fromkeys(("compute", "gradcheck", "analyze", "ops"), "compute")
+# pydantic leaves its own names on bounds that follow a validator.
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
 def describe(api: FastAPI, route: Route) -> None:
@@ -35,6 +40,46 @@ def describe(api: FastAPI, route: Route) -> None:
     )
 
 
+def _simplify(schema: dict[str, Any], is_optional: bool = False) -> None:
+    """Leave generators the least to invent: no titles, and no null for what may be left out."""
+    schema.pop("title", None)
+    for name in sorted(schema.keys() & _BOUNDS):
+        schema[_BOUNDS[name]] = schema.pop(name)
+    if is_optional and {"type": "null"} in schema.get("anyOf", ()):
+        schema["anyOf"].remove({"type": "null"})
+    if schema.get("type") == "integer":
+        schema["format"] = "int64"  # Or Go and Java get 32 bits.
+        if schema.get("exclusiveMaximum") == 2**63:
+            del schema["exclusiveMaximum"]
+    # Java's generator fails on "one, or a list", and the list can say either.
+    if lists := [one for one in schema.get("anyOf", ()) if one.get("type") == "array"]:
+        schema["anyOf"] = lists + [one for one in schema["anyOf"] if one == {"type": "null"}]
+    if len(schema.get("anyOf", ())) == 1:
+        schema |= schema.pop("anyOf")[0]
+        return _simplify(schema)
+    if schema.get("anyOf") == NUMBER_OR_NAME["anyOf"]:
+        del schema["anyOf"]
+        schema["$ref"] = "#/components/schemas/Scalar"
+    for name, field in schema.get("properties", {}).items():
+        _simplify(field, name not in schema.get("required", ()))
+    for part in (schema.get("items"), schema.get("additionalProperties"), *schema.get("anyOf", ())):
+        if isinstance(part, dict):
+            _simplify(part)
+    return None
+
+
+def _finish(path: str, operation: dict[str, Any]) -> None:
+    operation["tags"] = [_TAGS.get([*path.split("/"), ""][2], "server")]
+    operation["responses"].pop("422", None)
+    operation["responses"]["default"] = _PROBLEM
+    if path not in OPEN_PATHS:
+        operation["security"] = [{"key": []}]
+    for parameter in operation.get("parameters", ()):
+        _simplify(parameter["schema"], is_optional=True)
+    if example := EXAMPLES.get(operation["operationId"]):
+        operation["requestBody"]["content"]["application/json"]["example"] = example
+
+
 def openapi(api: FastAPI) -> dict[str, Any]:
     spec = get_openapi(
         title=api.title,
@@ -46,11 +91,11 @@ def openapi(api: FastAPI) -> dict[str, Any]:
     schemas = spec["components"]["schemas"]
     del schemas["HTTPValidationError"], schemas["ValidationError"]
     schemas["ProblemDetails"] = ProblemDetails.model_json_schema()
+    for schema in schemas.values():
+        _simplify(schema)
+    schemas["Scalar"] = {**NUMBER_OR_NAME, "description": "JSON has no NaN, so that is a string."}
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in spec["paths"].items():
         for operation in operations.values():
-            operation["responses"].pop("422", None)
-            operation["responses"]["default"] = _PROBLEM
-            if path not in OPEN_PATHS:
-                operation["security"] = [{"key": []}]
+            _finish(path, operation)
     return spec

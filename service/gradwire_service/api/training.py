@@ -66,7 +66,7 @@ def _sources(
     if request.data is not None:
         sources["data"] = read_for(model.definition, request.data, call)
     if request.records is not None:
-        records = call.read_json(request.records)
+        records = call.numbers.read_json(request.records)
         sources["data"] = encode_records(records, model.definition, call, with_target=True)
     return sources
 

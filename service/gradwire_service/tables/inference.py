@@ -29,7 +29,7 @@ CREATE MACRO word(x) AS lower(regexp_replace(coalesce(x, ''), '^[\s\pZ]+|[\s\pZ]
 CREATE MACRO is_missing(x) AS word(x) IN {MISSING};
 CREATE MACRO plain(x) AS CASE WHEN NOT contains(x, '_') THEN try_cast(x AS DOUBLE) END;
 CREATE MACRO bare(x) AS regexp_replace(
-    replace(regexp_replace(x, '^[\s\pZ]+|[\s\pZ]*(\p{{Sc}}[\s\pZ]*|%?[\s\pZ]*$)', '', 'g'), '−', '-'),
+    replace(regexp_replace(word(x), '[\s\pZ]*(\p{{Sc}}[\s\pZ]*|%$)', '', 'g'), '−', '-'),
     '^\((.*)\)$|^(.*\d)-$', '-\1\2');
 CREATE MACRO ungrouped(x) AS regexp_replace(regexp_extract(x,
     '^[-+]?([1-9]\d{{0,2}}([,''’\pZ]\d{{3}})+|\d*)(\.\d*)?$'), '[,''’\pZ]', '', 'g');
@@ -50,7 +50,10 @@ class _Reader:
             n for n, name in enumerate(cells.names) if n not in cells.typed and name not in text
         ]
         cells.database.execute(_MACROS)
-        self._mark = decimal or self._shown_mark()
+        known = decimal or self._shown_mark()
+        # Spreadsheets use semicolons where the comma is the decimal mark.
+        self._mark = known or ("comma" if cells.delimiter == ";" else "point")
+        self._is_guess = known is None
 
     def _array(self, expression: str) -> Array:
         return np.asarray(self._sql(f"SELECT {expression} AS x FROM cells").fetchnumpy()["x"])
@@ -74,13 +77,10 @@ class _Reader:
         """A blank is NaN, and whatever else is not a finite number is infinite."""
         if n in self._cells.typed:
             return self._array(f"coalesce(c{n}, 'nan')")
-        # Spreadsheets use semicolons where the comma is the decimal mark.
-        mark = self._mark or ("comma" if self._cells.delimiter == ";" else "point")
-        values = self._array(
-            f"coalesce({mark}(c{n}), (CASE WHEN is_missing(c{n}) THEN 'nan' ELSE 'inf' END)::DOUBLE)"
-        )
-        if self._mark is None and not np.isinf(values).any():
-            other = "." if mark == "comma" else ","
+        otherwise = f"(CASE WHEN is_missing(c{n}) THEN 'nan' ELSE 'inf' END)::DOUBLE"
+        values = self._array(f"coalesce({self._mark}(c{n}), {otherwise})")
+        if self._is_guess and not np.isinf(values).any():
+            other = "." if self._mark == "comma" else ","
             doubts = self._array(
                 f"CASE WHEN contains(c{n}, '{other}') "
                 f"THEN coalesce(point(c{n}) <> comma(c{n}), false) ELSE false END"
@@ -97,7 +97,7 @@ class _Reader:
         """Of the cells that are not blank. A column with none counts as numbers."""
         ((share,),) = self._sql(
             f"""SELECT coalesce(sum(is_number(x)::INT * uses) / sum(uses), 1) FROM (
-                    SELECT x, count(*) AS uses FROM (SELECT c{n} AS x FROM cells {limit}) GROUP BY x)
+                    SELECT c{n} AS x, count(*) AS uses FROM (FROM cells {limit}) GROUP BY x)
                 WHERE NOT is_missing(x)"""
         ).fetchall()
         return float(share)
@@ -128,9 +128,8 @@ class _Reader:
         if is_typed or self._share_of_numbers(n) >= 0.5:
             position = int(np.isinf(self._numbers(n)).argmax())
             raise InvalidTable(
-                f"{self._at(position, n)}, but most of the column is numbers"
-                + (f" and the file has a decimal {self._mark}" if self._mark else ""),
-                "write a finite number there, or leave it blank; "
+                f"{self._at(position, n)}, but most of the column is numbers",
+                f"write a finite number there, with a decimal {self._mark}, or leave it blank; "
                 "to read the column as categories, name it in ?text=",
             )
         return _as_bool(self._words(n))

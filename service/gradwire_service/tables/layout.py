@@ -13,6 +13,7 @@ HEAD_CHARACTERS = 1 << 18
 _DELIMITERS = "\t;|,"  # A tie goes to the one least likely to stand inside a cell.
 _HEAD_ROWS = 200
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class Row(NamedTuple):
@@ -65,11 +66,12 @@ def _find_header(rows: list[Row]) -> Row:
 
 
 def _check_is_header(row: Row) -> None:
+    """Or a file without one would lose its first row. Years and 0, 1, 2 do name columns."""
     numbers = [text for text in row.cells if _NUMBER.fullmatch(text)]
-    counts_up = all(map(str.isdecimal, numbers)) and numbers == sorted(
-        set(numbers), key=lambda text: (len(text), text)
+    counts_up = numbers == list(map(str, range(len(numbers)))) or (
+        len(numbers) > 2 and numbers == list(map(str, range(1, len(numbers) + 1)))
     )
-    if 2 * len(numbers) >= row.filled and not (counts_up and len(numbers) > 1):
+    if not counts_up and not all(map(_YEAR.fullmatch, numbers)):
         raise InvalidTable(
             f"row {row.number} should name the columns, but it has numbers such as "
             f"{brief(numbers[0])}",

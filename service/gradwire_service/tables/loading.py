@@ -1,6 +1,7 @@
 """Loads an upload's cells into DuckDB, which may read that one file and nothing else."""
 
 import contextlib
+import errno
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -16,8 +17,9 @@ from gradwire_service.tables.columns import InvalidTable, cell, tidy
 from gradwire_service.tables.layout import HEAD_CHARACTERS, Layout, find_layout
 
 MOST_COLUMNS = 2048
-_MEMORY_BYTES = 640 << 20  # Past this, DuckDB spills to the upload's folder.
-_NEVER_A_CELL = "\x01"
+MEMORY_BYTES = 640 << 20  # Past this, DuckDB spills to the upload's folder.
+_NEVER_A_CELL, _LAST_MARK = "\x01\x02", "\x01end"
+_LAST_ROW = "FROM cells WHERE rowid = (SELECT max(rowid) FROM cells)"
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?|average:?", re.IGNORECASE)
 _PLAIN_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\([\d,]+\)")
 
@@ -40,7 +42,7 @@ def _database(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         "autoload_known_extensions": False,
         "python_enable_replacements": False,
         "threads": 1,
-        "memory_limit": f"{_MEMORY_BYTES}B",
+        "memory_limit": f"{MEMORY_BYTES}B",
         "temp_directory": str(path.with_name("spill")),
     }
     with duckdb.connect(config=config) as database:
@@ -54,7 +56,7 @@ def _database(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         except duckdb.Error as error:
             reason = str(error).replace(str(path), "upload").partition("\n")[0]
             if "No space left" in reason:
-                raise OSError(28, reason) from None
+                raise OSError(errno.ENOSPC, reason) from None
             raise InvalidFile(
                 f"the file cannot be read: {brief(reason, 200)}", "save it again"
             ) from None
@@ -98,7 +100,7 @@ def _copy_rows(path: Path, copy: Path, encoding: str, header: int | None) -> Lay
             # DuckDB would skip an empty line, and the rows below would lose their numbers.
             lines = itertools.islice(source, layout.header.last_line, None)
             target.writelines(" \n" if line == "\n" else line for line in lines)
-            target.write(f"\n{_NEVER_A_CELL}end\n")
+            target.write(f"\n{_LAST_MARK}\n")
     except UnicodeError:
         raise InvalidFile(
             f"the file is not {encoding.removesuffix('-sig')} text, Parquet, NPZ or safetensors",
@@ -133,12 +135,13 @@ def _read_rows(database: duckdb.DuckDBPyConnection, copy: Path, layout: Layout) 
     if fault:
         raise InvalidTable(f"row {first + fault[0] - 1} has a cell that does not end", quotes)
     # DuckDB drops what follows a quote that is never closed, and so the last mark.
-    ((count, marked),) = database.execute(
-        "SELECT count(*), count_if(c0 = ?) FROM cells", [f"{_NEVER_A_CELL}end"]
-    ).fetchall()
-    if not marked:
-        raise InvalidTable(f"row {first + count} opens a quote that is never closed", quotes)
-    database.execute("DELETE FROM cells WHERE rowid = ?", [count - 1])
+    last = database.execute(f"SELECT rowid, c0, c{width - 1} {_LAST_ROW}").fetchone()
+    position, start, end = last or (-1, "", "")
+    if start != _LAST_MARK:
+        is_cut = end is None and start.strip() != ""  # Else the quote starts the next row.
+        row = first + position + (not is_cut)
+        raise InvalidTable(f"row {row} opens a quote that is never closed", quotes)
+    database.execute(f"DELETE {_LAST_ROW}")
 
 
 def _uneven(row: int, how: str, layout: Layout) -> InvalidTable:
@@ -159,9 +162,7 @@ def _check_rows(database: duckdb.DuckDBPyConnection, layout: Layout) -> None:
     ).fetchone()
     if uneven:
         raise _uneven(first + uneven[0], "fewer" if uneven[1] else "more", layout)
-    last = database.execute(
-        "SELECT rowid, c0 FROM cells WHERE rowid = (SELECT max(rowid) FROM cells)"
-    ).fetchone()
+    last = database.execute(f"SELECT rowid, c0 {_LAST_ROW}").fetchone()
     if last and _TOTAL.fullmatch(label := last[1].strip()):
         ((uses,),) = database.execute("SELECT count_if(c0 = ?) FROM cells", [last[1]]).fetchall()
         if uses == 1:

@@ -79,7 +79,7 @@ def choose_encoding(
             if name in ids:
                 notes.append(f"The column {brief(name)} is used, though it looks like an id.")
         elif name in ids and name not in categorical:
-            notes.append(f"The column {brief(name)} is left out, since it looks like an id.")
+            notes.append(f"The column {brief(name)} is left out, since its values seldom repeat.")
         else:
             labels, codes = column.categories()
             uses = np.bincount(codes[codes != BLANK])

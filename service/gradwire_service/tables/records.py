@@ -149,8 +149,9 @@ def _class_value(label: str, encoding: Encoding) -> str | bool | float:
 
 
 def predictions(
-    model: models.Model, inputs: Mapping[str, Array], with_slopes: bool, runner: Runner
+    model: models.Model, records: Any, with_slopes: bool, runner: Runner
 ) -> list[dict[str, Any]]:
+    inputs = encode_records(records, model.definition, runner, with_target=False)
     encoding = encoding_of(model.definition)
     (answers,) = models.predict(model, inputs, _PLAIN, None, runner)["outputs"].values()
     if not (finite := np.isfinite(answers)).all():

@@ -1,5 +1,6 @@
 """Reads an uploaded CSV or Parquet file, and says what was found in it."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -13,11 +14,12 @@ from gradwire.errors import brief
 from gradwire.programs.runner import Runner
 from gradwire_service.tables.columns import Column, DecimalMark, InvalidTable, Table
 from gradwire_service.tables.inference import read_columns
-from gradwire_service.tables.loading import load_csv, load_parquet
+from gradwire_service.tables.loading import MEMORY_BYTES, load_csv, load_parquet
 
 _EXAMPLES, _EXAMPLE_CHARACTERS = 5, 80
 _FEWEST_IDS, _ID_SHARE = 5, 0.9
 _MOST_COMPARED = 1000
+_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{2,4}\b|\w{3,9} \d\d?, \d{4}")
 _QUANTITY = re.compile(r"[-+<>~]?\d[\d.,]*\s?[^\d\s]{0,5}")
 
 
@@ -44,19 +46,19 @@ def _described(column: Column) -> dict[str, Any]:
 
 def _notes(column: Column, is_id: bool) -> Iterator[str]:
     name = brief(column.name)
-    if is_id and column.type == "number":
-        yield f"The column {name} counts up by one, like an id. Unless it is a quantity, ignore it."
-    elif is_id:
-        yield f"The column {name} looks like an id: nearly every row has its own value."
     if column.type != "text":
+        if is_id:
+            yield f"The column {name} counts up by one, like an id. If it is one, ignore it."
         return
     words, spellings = column.categories()[0][:_MOST_COMPARED], dict[str, str]()
+    if words and all(map(_DATE.match, words)):
+        yield f"The column {name} has dates, which are read as text. To use them, send numbers."
+        return
+    if is_id:
+        yield f"The column {name} looks like an id: nearly every row has its own value."
+        return
     if quantities := list(filter(_QUANTITY.fullmatch, words)):
-        other = next((word for word in words if not word.isdecimal()), words[0])
-        yield (
-            f"The column {name} is read as categories, though {brief(quantities[0])} may be a "
-            f"quantity. It has values such as {brief(other)}."
-        )
+        yield f"The column {name} is read as text, though {brief(quantities[0])} may be a quantity."
     for word in words:
         first = spellings.setdefault(unicodedata.normalize("NFKC", word).lower().strip("."), word)
         if first != word:
@@ -75,6 +77,7 @@ def read_table(
     text: Collection[str],
 ) -> tuple[Table, dict[str, Any]]:
     path = path.resolve()
+    runner.expect(math.inf, working_bytes := min(8 * path.stat().st_size, MEMORY_BYTES))
     with load_parquet(path) if is_parquet else load_csv(path, encoding, header) as cells:
         if not len(cells.rows):
             raise InvalidTable(
@@ -83,6 +86,7 @@ def read_table(
             )
         size = len(cells.rows) * len(cells.names) * FLOAT64.itemsize
         runner.limits.check("max_memory_bytes", "the table's bytes are", size, "send fewer rows")
+        runner.expect(math.inf, working_bytes + size)
         columns = list(read_columns(cells, decimal, text, runner.check_stop))
     described, notes = list(map(_described, columns)), list(cells.notes)
     for column, found in zip(columns, described, strict=True):

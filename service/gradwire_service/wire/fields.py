@@ -26,7 +26,7 @@ Encoding: TypeAlias = Annotated[
     Literal["json", "b64"], Field(description="How the reply's tensors hold their numbers.")
 ]
 _DOUBLE = {"type": "number", "format": "double"}
-_NUMBER_OR_NAME = {"anyOf": [_DOUBLE, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
+NUMBER_OR_NAME = {"anyOf": [_DOUBLE, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
 
 
 def _whole(value: Any) -> Any:
@@ -44,7 +44,7 @@ Number: TypeAlias = Annotated[
     BeforeValidator(lambda value: float(value) if isinstance(value, Decimal) else value),
     Field(allow_inf_nan=False, json_schema_extra={"format": "double"}),
 ]
-NumberOrName: TypeAlias = Annotated[float | str, WithJsonSchema(_NUMBER_OR_NAME)]
+NumberOrName: TypeAlias = Annotated[float | str, WithJsonSchema(NUMBER_OR_NAME)]
 
 
 def is_text(name: str) -> bool:

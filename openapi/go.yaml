@@ -1,0 +1,9 @@
+generatorName: go
+gitHost: example.com
+gitUserId: gradwire
+gitRepoId: client
+additionalProperties:
+  packageName: gradwire
+  enumClassPrefix: true
+globalProperties:
+  apiTests: false
