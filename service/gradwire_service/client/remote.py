@@ -17,7 +17,7 @@ class Remote:
         key = (api_key or "").partition(",")[0].strip()
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {key}".encode()} if key else {},
+            headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
             timeout=httpx.Timeout(None, connect=10),  # The server keeps the deadline.
         )
 

@@ -22,12 +22,14 @@ from gradwire_service.tables.loading import Cells
 _TRUE, _FALSE = ("true", "wahr", "vrai", "verdadero"), ("false", "falsch", "faux", "falso")
 _SAMPLE_CELLS = 50_000
 
-# `point` and `comma` read a number with that decimal mark, or give NULL. Plain digits come first
-# in each, so that a clean file meets no regular expression.
+# `point` and `comma` read a number with that decimal mark, or give NULL. Their plain forms take
+# only bare digits, and are all that a clean file meets.
 _MACROS = rf"""
 CREATE MACRO word(x) AS lower(regexp_replace(coalesce(x, ''), '^[\s\pZ]+|[\s\pZ]+$', '', 'g'));
 CREATE MACRO is_missing(x) AS word(x) IN {MISSING};
-CREATE MACRO plain(x) AS CASE WHEN NOT contains(x, '_') THEN try_cast(x AS DOUBLE) END;
+CREATE MACRO plain_point(x) AS CASE WHEN NOT contains(x, '_') THEN try_cast(x AS DOUBLE) END;
+CREATE MACRO plain_comma(x) AS
+    CASE WHEN NOT contains(x, '.') THEN plain_point(replace(x, ',', '.')) END;
 CREATE MACRO bare(x) AS regexp_replace(
     replace(regexp_replace(word(x), '[\s\pZ]*(\p{{Sc}}[\s\pZ]*|%$)', '', 'g'), '−', '-'),
     '^\((.*)\)$|^(.*\d)-$', '-\1\2');
@@ -35,10 +37,8 @@ CREATE MACRO ungrouped(x) AS regexp_replace(regexp_extract(x,
     '^[-+]?([1-9]\d{{0,2}}([,''’\pZ]\d{{3}})+|\d*)(\.\d*)?$'), '[,''’\pZ]', '', 'g');
 CREATE MACRO dressed(x) AS try_cast(
     ungrouped(bare(x)) || CASE WHEN contains(x, '%') THEN 'e-2' ELSE '' END AS DOUBLE);
-CREATE MACRO point(x) AS coalesce(plain(x), dressed(x));
-CREATE MACRO comma(x) AS coalesce(
-    CASE WHEN NOT contains(x, '.') THEN plain(replace(x, ',', '.')) END,
-    dressed(translate(x, ',.', '.,')));
+CREATE MACRO point(x) AS coalesce(plain_point(x), dressed(x));
+CREATE MACRO comma(x) AS coalesce(plain_comma(x), dressed(translate(x, ',.', '.,')));
 CREATE MACRO is_number(x) AS isfinite(coalesce(point(x), comma(x), 'nan'::DOUBLE));
 """  # noqa: RUF001  (a typographic minus and apostrophe are meant)
 
@@ -73,34 +73,36 @@ class _Reader:
         ((value,),) = self._sql(query).fetchall()
         return f"{cell(self._cells.rows[position], self._cells.names[n])} is {brief(value)}"
 
-    def _numbers(self, n: int) -> Array:
+    def _numbers(self, n: int, any_spelling: bool) -> Array:
         """A blank is NaN, and whatever else is not a finite number is infinite."""
-        if n in self._cells.typed:
-            return self._array(f"coalesce(c{n}, 'nan')")
-        otherwise = f"(CASE WHEN is_missing(c{n}) THEN 'nan' ELSE 'inf' END)::DOUBLE"
-        values = self._array(f"coalesce({self._mark}(c{n}), {otherwise})")
-        if self._is_guess and not np.isinf(values).any():
-            other = "." if self._mark == "comma" else ","
-            doubts = self._array(
-                f"CASE WHEN contains(c{n}, '{other}') "
-                f"THEN coalesce(point(c{n}) <> comma(c{n}), false) ELSE false END"
-            )
+        read = f"{self._mark}(c{n})" if any_spelling else f"plain_{self._mark}(c{n})"
+        is_blank = f"is_missing(c{n})" if any_spelling else f"trim(c{n}) = ''"
+        return self._array(
+            f"""CASE WHEN c{n} IS NULL OR c{n} IN ('', 'NA') THEN 'nan' ELSE coalesce(
+                    {read}, (CASE WHEN {is_blank} THEN 'nan' ELSE 'inf' END)::DOUBLE) END"""
+        )
+
+    def _has(self, n: int, pattern: str) -> bool:
+        query = f"SELECT 1 FROM cells WHERE regexp_matches(c{n}, '{pattern}') LIMIT 1"
+        return bool(self._sql(query).fetchall())
+
+    def _check_has_one_reading(self, n: int) -> None:
+        other = "." if self._mark == "comma" else ","
+        if self._is_guess and self._has(n, f"[{other}]"):
+            doubts = self._array(f"coalesce(point(c{n}) <> comma(c{n}), false)")
             if doubts.any():
                 raise InvalidTable(
                     f"{self._at(int(doubts.argmax()), n)}, and no other number shows whether "
                     f"{brief(other)} marks decimals or thousands",
                     "upload with ?decimal=point or ?decimal=comma",
                 )
-        return values
 
-    def _share_of_numbers(self, n: int, limit: str = "") -> float:
-        """Of the cells that are not blank. A column with none counts as numbers."""
-        ((share,),) = self._sql(
-            f"""SELECT coalesce(sum(is_number(x)::INT * uses) / sum(uses), 1) FROM (
-                    SELECT c{n} AS x, count(*) AS uses FROM (FROM cells {limit}) GROUP BY x)
-                WHERE NOT is_missing(x)"""
-        ).fetchall()
-        return float(share)
+    def _is_mostly_numbers(self, n: int) -> bool:
+        """Of the cells that are not blank, in any spelling."""
+        query = f"""SELECT sum(is_number(x)::INT * uses) >= sum(uses) / 2
+                    FROM (SELECT c{n} AS x, count(*) AS uses FROM cells GROUP BY x)
+                    WHERE NOT is_missing(x)"""
+        return self._has(n, r"^[^\pL]*\d") and self._sql(query).fetchall() == [(True,)]
 
     def _words(self, n: int) -> Column:
         text = f"coalesce(c{n}::VARCHAR, '')"
@@ -119,20 +121,21 @@ class _Reader:
         name = self._cells.names[n]
         if name in self._text:
             return self._words(n)
-        is_typed = n in self._cells.typed
-        # Only a hint as to which reading to try first.
-        if is_typed or self._share_of_numbers(n, "LIMIT 64") > 0.5:
-            values = self._numbers(n)
+        if n in self._cells.typed:
+            values = self._array(f"coalesce(c{n}, 'nan')")
+        elif (unread := np.isinf(values := self._numbers(n, any_spelling=False))).any():
+            if unread.sum() > np.isfinite(values).sum() and not self._is_mostly_numbers(n):
+                return _as_bool(self._words(n))
+            values = self._numbers(n, any_spelling=True)
             if not np.isinf(values).any():
-                return Column(name, "number", values)
-        if is_typed or self._share_of_numbers(n) >= 0.5:
-            position = int(np.isinf(self._numbers(n)).argmax())
+                self._check_has_one_reading(n)
+        if (unread := np.isinf(values)).any():
             raise InvalidTable(
-                f"{self._at(position, n)}, but most of the column is numbers",
+                f"{self._at(int(unread.argmax()), n)}, but most of the column is numbers",
                 f"write a finite number there, with a decimal {self._mark}, or leave it blank; "
                 "to read the column as categories, name it in ?text=",
             )
-        return _as_bool(self._words(n))
+        return Column(name, "number", values)
 
 
 def _as_bool(column: Column) -> Column:

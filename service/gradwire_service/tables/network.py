@@ -116,8 +116,8 @@ def _program(encoding: Encoding, has_blanks: bool, layers: int) -> str:
         parts += ["cast(scaled, 'float32')"]
     if has_blanks:
         parts += ["cast(gather(blank, may_be_blank, axis=1), 'float32')"]
-    for position, labels in enumerate(encoding.categories.values()):
-        parts += [f"one_hot(categories[:, {position}], {len(labels)})"]
+    if encoding.categories:
+        parts += ["cast(gather(categories, hot_column, axis=1) == hot_code, 'float32')"]
     lines += [f"h0 = concat([{', '.join(parts)}], axis=1)" if parts[1:] else f"h0 = {parts[0]}"]
     # A smooth activation, so that sensitivities do not jump between neighbouring records.
     lines += [f"h{n} = silu(dense(h{n - 1}, w{n}, b{n}))" for n in range(1, layers)]
@@ -139,9 +139,16 @@ def create_network(
     blanks = [n for n, name in enumerate(encoding.numbers) if table.columns[name].blanks.any()]
     if blanks:
         constants["may_be_blank"] = np.array(blanks, INT32)
+    hot = [
+        (column, code)
+        for column, labels in enumerate(encoding.categories.values())
+        for code in range(len(labels))
+    ]
+    if hot:  # One expression for any number of columns, which keeps compiling quick.
+        constants["hot_column"], constants["hot_code"] = np.array(hot, INT32).T.copy()
     if not encoding.classes:
         constants |= {"target_center": np.zeros((), FLOAT64), "target_spread": np.ones((), FLOAT64)}
-    features = count + len(blanks) + sum(map(len, encoding.categories.values()))
+    features = count + len(blanks) + len(hot)
     sizes, parameters = [features, *hidden, len(encoding.classes) or 1], dict[str, Initial]()
     for n, shape in enumerate(itertools.pairwise(sizes), 1):
         parameters[f"w{n}"] = Initial(shape, "lecun_normal" if n <= len(hidden) else "zeros")
