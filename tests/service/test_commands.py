@@ -71,6 +71,26 @@ def test_a_model_and_tensors_are_pushed_and_ctrl_c_cancels(server, tmp_path):
     assert server.get("jobs")["jobs"][0]["state"] == "cancelled"
 
 
+def test_an_onnx_file_is_pushed_with_its_external_data(server, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 19]> g (float[n, 2] x) => (float[n, 1] y)'
+        "{ y = MatMul(x, w) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([[2], [3]]), "w"))
+    onnx.save(model, tmp_path / "whole.onnx")
+    (tmp_path / "data").mkdir()
+    apart = {"save_as_external_data": True, "location": "data/w.bin", "size_threshold": 0}
+    onnx.save(model, tmp_path / "apart.onnx", **apart)
+    for name in ("whole", "apart"):
+        gradwire(server, "push", tmp_path / f"{name}.onnx")
+        reply = server.post(f"models/{name}/predict", inputs={"x": [[1, 10]]})
+        assert reply["outputs"]["y"]["data"] == [32]
+    stray = (tmp_path / "apart.onnx").read_bytes().replace(b"data/w.bin", b"../xxw.bin")
+    (tmp_path / "stray.onnx").write_bytes(stray)
+    assert "outside its folder" in gradwire(server, "push", tmp_path / "stray.onnx", status=1)[1]
+
+
 def test_failures_are_one_line(server, tmp_path):
     with socket.socket() as unlistened:
         unlistened.bind(("127.0.0.1", 0))

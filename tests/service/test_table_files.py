@@ -94,7 +94,8 @@ def test_another_encoding_is_named(encoding, tmp_path):
 
 def test_parquet_reads_as_the_csv(server, tmp_path):
     (tmp_path / "t.csv").write_text(CLEAN)
-    duckdb.execute(f"COPY (FROM read_csv('{tmp_path}/t.csv', types = {{Churn: 'TEXT'}})) TO '{tmp_path}/t.parquet'")
+    source = f"read_csv('{tmp_path}/t.csv', types = {{Churn: 'TEXT'}})"
+    duckdb.execute(f"COPY (FROM {source}) TO '{tmp_path}/t.parquet'")
     content = (tmp_path / "t.parquet").read_bytes()
     assert contents(content, tmp_path, is_parquet=True) == COLUMNS
     assert server.send("PUT", "datasets/p", 201, content=content)["format"] == "parquet"
