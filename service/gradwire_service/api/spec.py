@@ -41,7 +41,7 @@ def describe(api: FastAPI, route: Route) -> None:
 
 
 def _simplify(schema: dict[str, Any], is_optional: bool = False) -> None:
-    """Leave generators the least to invent: no titles, and no null for what may be left out."""
+    """Leave generators the least to invent: no titles, and no null where a caller may omit."""
     schema.pop("title", None)
     for name in sorted(schema.keys() & _BOUNDS):
         schema[_BOUNDS[name]] = schema.pop(name)
@@ -54,18 +54,17 @@ def _simplify(schema: dict[str, Any], is_optional: bool = False) -> None:
     # Java's generator fails on "one, or a list", and the list can say either.
     if lists := [one for one in schema.get("anyOf", ()) if one.get("type") == "array"]:
         schema["anyOf"] = lists + [one for one in schema["anyOf"] if one == {"type": "null"}]
+    if schema.get("anyOf", [])[:2] == NUMBER_OR_NAME["anyOf"]:
+        schema["anyOf"][:2] = [{"$ref": "#/components/schemas/Scalar"}]
     if len(schema.get("anyOf", ())) == 1:
         schema |= schema.pop("anyOf")[0]
-        return _simplify(schema)
-    if schema.get("anyOf") == NUMBER_OR_NAME["anyOf"]:
-        del schema["anyOf"]
-        schema["$ref"] = "#/components/schemas/Scalar"
+        _simplify(schema)
+    is_request = schema.get("additionalProperties") is False
     for name, field in schema.get("properties", {}).items():
-        _simplify(field, name not in schema.get("required", ()))
+        _simplify(field, is_request and name not in schema.get("required", ()))
     for part in (schema.get("items"), schema.get("additionalProperties"), *schema.get("anyOf", ())):
         if isinstance(part, dict):
             _simplify(part)
-    return None
 
 
 def _finish(path: str, operation: dict[str, Any]) -> None:
