@@ -32,7 +32,7 @@ def pages():
 
 
 def run_block(language, code, server, folder):
-    code = code.replace("http://127.0.0.1:8000", server.url)
+    code = re.sub(r"(127\.0\.0\.1|localhost):8000", server.url.removeprefix("http://"), code)
     if language == "sh":
         for flags in SERVE.findall(code):  # It would never end, so it is started and stopped.
             with serving(*shlex.split(flags, comments=True), "--port", 0) as other:

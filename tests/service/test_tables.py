@@ -112,6 +112,7 @@ def test_blanks_unseen_categories_and_a_csvs_strings_are_served(server, churn):
         (RECORD, {**RECORD, "customerID": "C1", "Churn": None}),
         (RECORD | {"Contract": None}, RECORD | {"Contract": "Weekly"}),
         (RECORD | {"Monthly Charges": None}, RECORD | {"Monthly Charges": " "}),
+        (RECORD | {"Contract": None}, RECORD | {"Contract": 10**500}),
     ]
     found = [answers(server, churn, list(pair), sensitivities=True) for pair in same]
     assert all(first == second for first, second in found)

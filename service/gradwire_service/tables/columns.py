@@ -34,7 +34,8 @@ def label_of(value: str | bool | float) -> str:
         return tidy(value)
     if isinstance(value, bool):
         return "true" if value else "false"
-    return str(int(value)) if value % 1 == 0 else repr(value)
+    number = value if isinstance(value, int) else float(value)  # JSON may give a Decimal.
+    return str(int(number)) if number % 1 == 0 else repr(number)
 
 
 def positions(labels: Sequence[str], codes: Array, known: Mapping[str, int]) -> Array:

@@ -35,10 +35,11 @@ CREATE MACRO bare(x) AS regexp_replace(
     '^\((.*)\)$|^(.*\d)-$', '-\1\2');
 CREATE MACRO ungrouped(x) AS regexp_replace(regexp_extract(x,
     '^[-+]?([1-9]\d{{0,2}}([,''’\pZ]\d{{3}})+|\d*)(\.\d*)?$'), '[,''’\pZ]', '', 'g');
-CREATE MACRO dressed(x) AS try_cast(
-    ungrouped(bare(x)) || CASE WHEN contains(x, '%') THEN 'e-2' ELSE '' END AS DOUBLE);
+CREATE MACRO dressed(x) AS CASE WHEN NOT regexp_matches(x, '[a-zA-Z]') THEN try_cast(
+    ungrouped(bare(x)) || CASE WHEN contains(x, '%') THEN 'e-2' ELSE '' END AS DOUBLE) END;
 CREATE MACRO point(x) AS coalesce(plain_point(x), dressed(x));
-CREATE MACRO comma(x) AS coalesce(plain_comma(x), dressed(translate(x, ',.', '.,')));
+CREATE MACRO comma(x) AS coalesce(
+    plain_comma(x), dressed(translate(x, ',.', '.,')));
 CREATE MACRO is_number(x) AS isfinite(coalesce(point(x), comma(x), 'nan'::DOUBLE));
 """  # noqa: RUF001  (a typographic minus and apostrophe are meant)
 
@@ -102,7 +103,9 @@ class _Reader:
         query = f"""SELECT sum(is_number(x)::INT * uses) >= sum(uses) / 2
                     FROM (SELECT c{n} AS x, count(*) AS uses FROM cells GROUP BY x)
                     WHERE NOT is_missing(x)"""
-        return self._has(n, r"^[^\pL]*\d") and self._sql(query).fetchall() == [(True,)]
+        return self._has(n, r"^[^a-df-zA-DF-Z]*\d[^a-df-zA-DF-Z]*$") and self._sql(
+            query
+        ).fetchall() == [(True,)]
 
     def _words(self, n: int) -> Column:
         text = f"coalesce(c{n}::VARCHAR, '')"
