@@ -49,6 +49,7 @@ class Definition:
     outputs: Mapping[str, Input] = field(default_factory=dict)  # See `with_outputs`.
     loss: str | None = None
     metrics: Mapping[str, str] = field(default_factory=dict)
+    table: Mapping[str, Any] | None = None  # JSON that says how columns become the inputs.
 
     def to_json(self) -> dict[str, Any]:
         tensors = ("inputs", "parameters", "constants", "outputs")
@@ -58,6 +59,7 @@ class Definition:
             **described,
             "loss": self.loss,
             "metrics": dict(self.metrics),
+            **({"table": self.table} if self.table else {}),
         }
 
     @classmethod

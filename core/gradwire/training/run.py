@@ -63,7 +63,7 @@ class Training:
     ) -> None:
         self._model, self._data, self._options, self._runner = model, data, options, runner
         self._validation = validation
-        self._rows, self._held_out = _split(count_rows(data), validation, options.seed)
+        self._rows, self._held_out = split_rows(count_rows(data), validation, options.seed)
         self._count = count_rows(data) if self._rows is None else len(self._rows)
         self._batch_size = min(options.batch_size or self._count, self._count)
         self._epoch_steps = -(-self._count // self._batch_size)
@@ -275,7 +275,7 @@ def _zeros(specs: list[Spec]) -> list[Array]:
     return [np.ndarray(*spec, space, shift + at) for spec, at in zip(specs, starts, strict=True)]
 
 
-def _split(
+def split_rows(
     count: int, validation: Data | float | None, seed: int
 ) -> tuple[Array | None, Array | None]:
     """Give the rows to train on and those to hold out; None stands for all and for none."""

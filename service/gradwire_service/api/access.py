@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
+from gradwire_service.console import CONSOLE_PATHS
 from gradwire_service.http.head import Head
 from gradwire_service.problems import Forbidden, Unauthorized
 from gradwire_service.settings import Settings, is_loopback
 
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/openapi.json", "/docs"})
+OPEN_PATHS = frozenset({"/healthz", "/readyz", "/openapi.json", *CONSOLE_PATHS})
 _FOR_PREDICT_KEYS = re.compile(
     r"POST /v1/models/[^/]+/predict|GET /metrics"
     r"|GET /v2(/|/health/[^/]+|/models/.+)?|POST /v2/models/.+/infer"

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gradwire.errors import GradwireError, brief
-from gradwire_service import VERSION
+from gradwire_service import VERSION, console
 from gradwire_service.api import (
     about,
     catalogue,
@@ -18,13 +18,21 @@ from gradwire_service.api import (
     jobs,
     models,
     spec,
+    tables,
     training,
     typed_ops,
 )
 from gradwire_service.problems import InvalidField, NotFound, WrongMethod, problem_reply
 from gradwire_service.wire.decode import field_problem
 
-ROUTES = (*compute.routes, *typed_ops.routes, *models.routes, *training.routes, *catalogue.routes)
+ROUTES = (
+    *compute.routes,
+    *typed_ops.routes,
+    *models.routes,
+    *training.routes,
+    *catalogue.routes,
+    *tables.routes,
+)
 ROUTERS = (models.router, catalogue.router, datasets.router, jobs.router, about.routes)
 
 
@@ -61,6 +69,7 @@ def create_api() -> FastAPI:
         title="gradwire",
         version=VERSION,
         description="Tensors in; results and gradients out.",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
@@ -71,6 +80,7 @@ def create_api() -> FastAPI:
         spec.describe(api, route)
     for router in ROUTERS:
         api.include_router(router)
+    api.include_router(console.router)
     api.openapi = functools.cache(lambda: spec.openapi(api))  # type: ignore[method-assign]
     return api
 

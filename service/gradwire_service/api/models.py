@@ -16,17 +16,20 @@ from gradwire.models.model import Initialiser
 from gradwire_service.api.compute import ComputeReply, read_cotangents
 from gradwire_service.api.plumbing import FILE, TAKES_FILE, Worker, with_upload
 from gradwire_service.api.routes import Routes
-from gradwire_service.problems import Forbidden
+from gradwire_service.problems import Forbidden, InvalidField
 from gradwire_service.runtime import Call
 from gradwire_service.store.blobs import Chunk
 from gradwire_service.store.tensor_files import read_upload, serialized
 from gradwire_service.store.versions import Version
+from gradwire_service.tables import records
 from gradwire_service.wire.fields import (
     DTypeName,
     Encoding,
     Integer,
     Name,
     Number,
+    Prediction,
+    RecordsField,
     Request,
     Tensor,
     TensorField,
@@ -117,7 +120,9 @@ def put_model(
 
 
 class PredictRequest(Request):
-    inputs: dict[str, TensorField]
+    inputs: dict[str, TensorField] = Field({})
+    records: RecordsField | None = Field(None, description="Rows by column, for a table's model.")
+    sensitivities: bool = Field(False, description="Give each record's slopes by column.")
     outputs: list[str] | None = Field(None, description="Any of the model's names.")
     program: str | None = Field(None, description="Further lines over the model's names.")
     wrt: list[str] = Field([], description="Inputs or parameters to differentiate by.")
@@ -135,6 +140,7 @@ class PredictRequest(Request):
 class PredictReply(ComputeReply):
     version: Integer
     jacobians: dict[str, dict[str, Tensor]] = Field({}, description="By output, then by input.")
+    predictions: list[Prediction] = Field([], description="One for each record.")
 
 
 def read_for(
@@ -161,6 +167,20 @@ def check_reveals_no_weights(definition: models.Definition, question: models.Que
 def predict(request: PredictRequest, call: Call, name: Name) -> dict[str, Any]:
     """Run a stored model, with gradients if asked."""
     loaded = call.runtime.models.serving(name, request.version, call)
+    if request.records is not None or request.sensitivities:
+        if request.records is None or request.inputs or request.cotangents or any(request.question):
+            raise InvalidField(
+                '"records" and "sensitivities" do not go with the fields for tensors',
+                'give either "records" or "inputs"',
+            )
+        rows = call.numbers.read_json(request.records)
+        found = records.predictions(loaded.model, rows, request.sensitivities, call)
+        return {
+            "version": loaded.version.number,
+            "predictions": found,
+            "outputs": {},
+            "gradients": {},
+        }
     call.is_repeatable = True
     if call.only_predicts:
         check_reveals_no_weights(loaded.model.definition, request.question)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+import orjson
 import pybase64
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -91,6 +92,17 @@ class Numbers:
                 error.problem = f"tensor {brief(name)}: {error.problem}"
                 raise
         return array
+
+    def read_json(self, piece: WireTensor) -> Any:
+        """Give a piece that is not a tensor, such as records."""
+        if type(piece.content) is not Span:
+            return piece.content
+        start, end, *_ = _SPAN.unpack_from(self._spans, piece.content.number * _SPAN.size)
+        self._reserve(16 * (end - start))
+        try:
+            return orjson.loads(memoryview(self._body)[start:end])
+        except orjson.JSONDecodeError:
+            return plain.parse_json(self._body[start:end], start=start)
 
     def _read(self, tensor: WireTensor, dtype: DType | None) -> Array:
         content, numbers = tensor.content, None

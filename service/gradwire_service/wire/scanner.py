@@ -64,7 +64,7 @@ class _Scanner:
         return at.get().at_most(self.end)
 
     def key_is(self, name: bytes) -> Value:
-        quoted = b'"' + name + b'"'
+        quoted = (b'"' + name + b'"')[:8]  # A longer key is known by its start.
         word = self.text.offset(self.key.get()).load(I64) & (1 << 8 * len(quoted)) - 1
         return word.eq(int.from_bytes(quoted, "little"))
 
@@ -146,6 +146,21 @@ class _Scanner:
                     known = (rank.get() <= MOST_AXES).choose(rank.get(), UNKNOWN_RANK)
                     self.cut(start, at.get(), known, outer)
 
+    def try_records(self, start: Value, outer: Loop) -> None:
+        """Cut out a list of objects whole."""
+        function = self.function
+        at, depth = Variable(start), Variable(function.index(0))
+        with function.forever() as loop:
+            loop.exit_if(at.get() >= self.end)
+            byte = self.byte(at.get())
+            with function.when(byte.eq(ord('"'))):
+                at.set(self.closing_quote(at.get()))
+            at.set(at.get() + 1)
+            depth.set(depth.get() + _is_any(byte, b"[{").to(I64) - _is_any(byte, b"]}").to(I64))
+            self.check_depth(self.depth.get() + depth.get())
+            with function.when(depth.get().eq(0)):
+                self.cut(start, at.get(), function.index(UNKNOWN_RANK), outer)
+
     def emit(self) -> Function:
         function = self.function
         with function.forever() as loop:
@@ -173,6 +188,9 @@ class _Scanner:
             loop.repeat_if(first.ne(ord("[")) | self.byte(self.skip_space(start + 1)).eq(ord("]")))
             for name in _FIELDS_THAT_ARE_NOT_TENSORS:
                 loop.repeat_if(self.key_is(name))
+            is_object = self.byte(self.skip_space(start + 1)).eq(ord("{"))
+            with function.when(is_object & self.key_is(b"records")):
+                self.try_records(start, loop)
             self.try_list(start, loop)
         self.copy_up_to(self.end, b"")
         with function.when(self.gave_up.get(), rare=True):
