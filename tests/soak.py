@@ -4,6 +4,7 @@ The younger of two workers is always the one killed, so the elder shows whether 
 """
 
 import collections
+import contextlib
 import http.client
 import itertools
 import json
@@ -37,9 +38,10 @@ class Caller:
         self.connection = http.client.HTTPConnection(self.soak.address, timeout=60)
         self.post("/v1/compute", {"program": "1"})
         port = self.connection.sock.getsockname()[1]
-        for worker in self.soak.server.workers():
-            if any(one.raddr and one.raddr.port == port for one in worker.net_connections("tcp")):
-                self.worker = worker
+        for worker in self.soak.server.process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peers = (one.raddr for one in worker.net_connections("tcp"))
+                self.worker = worker if ("127.0.0.1", port) in peers else self.worker
 
     def post(self, path, body, status=200):
         self.connection.request(
@@ -57,7 +59,7 @@ class Caller:
                     self.connect()
                 kind(self)
                 self.soak.counts[kind.__name__] += 1
-            except (OSError, http.client.HTTPException, psutil.NoSuchProcess):
+            except (OSError, http.client.HTTPException):
                 killed = self.soak.killed
                 met_a_kill = not self.worker and killed and self.opened < max(killed.values()) + 1
                 assert self.worker in killed or met_a_kill, "a living worker dropped a request"
