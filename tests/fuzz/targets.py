@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from gradwire.errors import GradwireError
 from gradwire.limits import Limits
+from gradwire.programs.runner import Runner
 from gradwire_service.api.front import Front
 from gradwire_service.board import Board, create_file
 from gradwire_service.http.connection import Connection
@@ -21,6 +22,7 @@ from gradwire_service.runtime import Runtime
 from gradwire_service.settings import Settings
 from gradwire_service.store.npz import read_npz
 from gradwire_service.store.tensor_files import read_upload, serialized
+from gradwire_service.tables.upload import read_table
 from gradwire_service.wire.decode import Decoder
 from gradwire_service.wire.native import codec
 from tests.core.test_programs import run
@@ -101,6 +103,27 @@ def upload(data):
         (path := Path(folder) / "upload").write_bytes(data)
         tensors = read_npz(path, 1 << 20) if data[:2] == b"PK" else read_upload(path)
         assert sum(map(len, serialized(tensors))) >= sum(x.nbytes for x in tensors.values())
+
+
+def tables():
+    return [
+        b'Title\r\n\r\nName;"Price, net";Sold\r\n"a ""b""";1.234,5;TRUE\r\n;;\r\nc;(7) ;false\r\n',
+        b",x,y,when\n0,7%,$1e3,2024-01-02\n1,NA,5-,2024-01-03\n2,0.5,12 kg,\n",
+        "\ufeffé\tb\n1\u00a0000\t-\n2\t3\nTotal\t3".encode(),
+    ]
+
+
+@target(tables)
+def table(data):
+    with (
+        tempfile.TemporaryDirectory(dir=_folder.name) as folder,
+        contextlib.suppress(GradwireError),
+    ):
+        (path := Path(folder) / "upload").write_bytes(data)
+        options = {"encoding": "utf-8-sig", "header": None, "decimal": None, "text": ()}
+        found, description = read_table(path, False, Runner(Limits()), **options)
+        assert all(len(one.values) == description["rows"] for one in found.columns.values())
+        json.dumps(description, allow_nan=False)
 
 
 def requests():

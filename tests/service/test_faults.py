@@ -11,8 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
-from gradwire_service.store.backup import back_up
-from tests.servers import has_ended, serving, wait_for
+from tests.servers import COMMAND, has_ended, serving, wait_for
 from tests.service.networks import COUNT, counter, npz
 from tests.soak import soak
 
@@ -147,10 +146,12 @@ def test_a_backup_taken_under_load_restores_whole(tmp_path):
         trainer = pool.submit(keep_training)
         before = wait_for(lambda: (version := server.get("models/c")["version"]) > 5 and version)
         try:
-            back_up(tmp_path / "live", tmp_path / "copy")
+            command = [COMMAND[0], "backup", tmp_path / "copy", "--data-dir", tmp_path / "live"]
+            subprocess.run(command, check=True)
         finally:
             done.set()
         trainer.result()
+    assert b"not empty" in subprocess.run(command, capture_output=True).stderr
     with serving("--data-dir", tmp_path / "copy") as server:
         stored = [one["version"] for one in server.get("models/c/versions")["versions"]]
         assert max(stored) >= before
