@@ -121,6 +121,35 @@ def listed(name, reference, *inputs, **options):
     )
 
 
+def slid(x, kernel, strides, pads, dilations, fill):
+    """Give [batch, channels, *places, *kernel], one window at a time."""
+    rank = len(kernel)
+    widths = [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)]
+    x = np.pad(x, widths, constant_values=fill)
+    for axis, (taps, step, gap) in enumerate(zip(kernel, strides, dilations, strict=True), 2):
+        starts = range(0, x.shape[axis] - (taps - 1) * gap, step)
+        each = [np.moveaxis(x.take(at + gap * np.arange(taps), axis), axis, -1) for at in starts]
+        x = np.stack(each, axis)
+    return x
+
+
+def conv(x, w, bias=0, strides=(1, 1), pads=(0, 0, 0, 0), dilations=(1, 1), group=1):
+    seen = slid(x, w.shape[2:], strides, pads, dilations, 0)
+    pairs = zip(np.split(seen, group, 1), np.split(w, group), strict=True)
+    y = np.concatenate([np.einsum("nchwij,ocij->nhwo", *pair) for pair in pairs], -1)
+    return np.moveaxis(y + bias, -1, 1)
+
+
+def pool(reduce):
+    def reference(x, kernel_shape, strides=(1, 1), pads=(0, 0, 0, 0), dilations=(1, 1)):
+        return reduce(slid(x, kernel_shape, strides, pads, dilations, np.nan), (-2, -1))
+
+    return reference
+
+
+IMAGES = normal(2, 2, 5, 4)
+UNEVEN = {"strides": (2, 1), "pads": (1, 0, 1, 2), "dilations": (1, 2)}
+POOLS = {"max_pool": pool(np.nanmax), "avg_pool": pool(np.nanmean)}
 SCANS = {"cumsum": scan(np.cumsum, 0), "cumprod": scan(np.cumprod, 1)}
 REDUCTIONS = same("sum prod max min mean var std") | {"logsumexp": special.logsumexp}
 DIVISIONS = {
@@ -274,6 +303,25 @@ ROWS = [
         lambda x, **_: np.tril(np.triu(x, -1), 0),
         [CUBE],
         {"num_lower": 1, "num_upper": 0},
+    ),
+    Row("conv", conv, [IMAGES, normal(3, 2, 3, 2), ROW], UNEVEN),
+    Row("conv", conv, [normal(1, 4, 3, 3), normal(2, 2, 3, 1)], {"group": 2}),
+    Row("conv", conv, [IMAGES, normal(4, 1, 2, 2)], {"group": 2}),
+    *rows(POOLS, [IMAGES], options={"kernel_shape": (3, 2), **UNEVEN}),
+    *rows(POOLS, [IMAGES], options={"kernel_shape": (2, 2), "strides": (2, 2)}),
+    Row(
+        "pad",
+        lambda x, fill: np.pad(x[:, 1:], [(1, 0), (0, 2)], constant_values=fill),
+        [X, normal()],
+        call=lambda f, x, fill: f(x, [1, -1, 0, 2], fill),
+    ),
+    *(
+        Row(
+            "pad",
+            lambda x, pads, mode: np.pad(x, [pads[::2], pads[1::2]], mode),
+            options={"pads": (1, 5, 0, 2), "mode": mode},
+        )
+        for mode in ("reflect", "edge", "wrap")
     ),
     Row("layer_norm", layer_norm, [X, ROW, ROW]),
     Row(

@@ -152,6 +152,10 @@ class Translation:
                 return place._replace(strides=tuple(place.strides[axis] for axis in attrs["order"]))
             case "slice":
                 return _window(place, attrs["axis"], attrs["start"], attrs["step"], attrs["size"])
+            case "windows":
+                moved = _window(place, attrs["axis"], 0, attrs["step"], attrs["count"])
+                tap = place.strides[attrs["axis"]] * attrs["gap"]
+                return moved._replace(strides=(*moved.strides, tap))
         strides = restrided(place.strides, x.shape, node.shape)
         if strides is None:
             return self._copy(x)._replace(strides=row_major(node.shape, _width(x.dtype)))

@@ -6,6 +6,7 @@ from gradwire.ops import (
     choosing,
     comparisons,
     complex_numbers,
+    images,
     indexing,
     layers,
     linear_algebra,
@@ -33,5 +34,6 @@ FAMILIES = (
     indexing,
     making,
     linear_algebra,
+    images,
     layers,
 )

@@ -111,6 +111,7 @@ _CHECKS: dict[Any, Callable[[Any], Any]] = {
     ),
     float: _number,
     bool: lambda value: bool(_instance(bool | np.bool_, "True or False")(value)),
+    bool | int: lambda value: bool(_instance(int | np.bool_, "True or False")(value)),
     str: _instance(str, "text in quotes"),
     DType: _dtype,
 }

@@ -31,6 +31,7 @@ from gradwire.primitives.movement import (
     reshape,
     swap_last_axes,
 )
+from gradwire.primitives.windows import WINDOWS
 
 
 def simplify(
@@ -123,6 +124,10 @@ class _Simplifier:
         if primitive is SLICE:
             stretched = base.shape[attrs["axis"]] == 1
             return broadcast(base if stretched else SLICE(base, **attrs), y.shape)
+        if primitive is WINDOWS:
+            if base.shape[attrs["axis"]] == 1:
+                return broadcast(reshape(base, (*base.shape, 1)), y.shape)
+            return broadcast(WINDOWS(base, **attrs), y.shape)
         assert primitive is PERMUTE
         swaps = attrs["order"] == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
         if swaps and x.primitive is MATMUL:
