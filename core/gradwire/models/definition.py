@@ -1,9 +1,11 @@
 """All of a model but its numbers. Versions that share a definition share their plans."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,8 +15,12 @@ from gradwire.dtypes import DTYPES, Array, DType, Shape
 from gradwire.errors import ArgumentError, DTypeError, ShapeError, brief, suggest
 from gradwire.graph import Spec, Tensor, tracing, variable
 from gradwire.limits import Limits
+from gradwire.networks import Network
 from gradwire.programs.analysis import BATCH, at_trial_batches
 from gradwire.programs.reader import Program
+
+# The trial sizes are too large for a model with a table of positions, so its inner sizes shrink.
+_INNER_DIVISORS = (45, 630)
 
 
 class Input(NamedTuple):
@@ -49,6 +55,9 @@ class Definition:
     outputs: Mapping[str, Input] = field(default_factory=dict)  # See `with_outputs`.
     loss: str | None = None
     metrics: Mapping[str, str] = field(default_factory=dict)
+    # What comes before `program`: an imported network, then the programs that this one builds on.
+    network: Network | None = None
+    earlier: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
         tensors = ("inputs", "parameters", "constants", "outputs")
@@ -58,13 +67,16 @@ class Definition:
             **described,
             "loss": self.loss,
             "metrics": dict(self.metrics),
+            **({"network": self.network.to_json()} if self.network else {}),
+            **({"earlier": list(self.earlier)} if self.earlier else {}),
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Definition":
         kinds = {"inputs": Input, "parameters": Spec, "constants": Spec, "outputs": Input}
         specs = {name: _specs(saved[name], kind) for name, kind in kinds.items()}
-        return cls(**{**saved, **specs})
+        network = Network.from_json(saved["network"]) if "network" in saved else None
+        return cls(**{**saved, **specs, "network": network})
 
     @functools.cached_property
     def digest(self) -> str:
@@ -81,10 +93,41 @@ class Definition:
         """In the order that plans take them."""
         return {**self.parameters, **self.constants}
 
+    @property
+    def programs(self) -> list[str]:
+        return [*self.earlier, *([self.program] if self.program or not self.network else [])]
+
+    @functools.cached_property
+    def sizing_inputs(self) -> frozenset[str]:
+        """The inputs whose values decide a shape, so that each value needs its own plan."""
+        return self.network.sizing_inputs.intersection(self.inputs) if self.network else frozenset()
+
+    @property
+    def identifiers(self) -> dict[str, str]:
+        """How a program spells each input, output and weight."""
+        spelt = self.network.identifiers if self.network else {}
+        return {
+            name: spelt.get(name, name) for name in (*self.inputs, *self.outputs, *self.weights)
+        }
+
+    def check_sizes(self, limits: Limits) -> None:
+        for name, (shape, _) in {**self.inputs, **self.weights}.items():
+            limits.check("max_rank", f"the rank of {brief(name)} is", len(shape), "merge some axes")
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.weights.values())
+        limits.check("max_memory_bytes", "the weights' bytes are", size, "make the model smaller")
+
     def read(self, tensors: Mapping[str, Tensor], limits: Limits) -> Program:
         """Trace the model on a tensor for each input and weight."""
-        program = Program(tensors, limits)
-        program.read(self.program)
+        imported = self.network.trace(tensors) if self.network else {}
+        return self.read_programs({**imported, **tensors}, limits)
+
+    def read_programs(self, values: Mapping[str, Any], limits: Limits) -> Program:
+        """`values` holds all that the network made too, under the network's own names."""
+        spelt = self.network.identifiers if self.network else {}
+        aliases = {text: values[name] for name, text in spelt.items()}
+        program = Program({**aliases, **values}, limits)
+        for text in self.programs:
+            program.read(text)
         return program
 
     def with_outputs(self, names: list[str] | None, limits: Limits) -> "Definition":
@@ -94,9 +137,18 @@ class Definition:
         ):
             raise ArgumentError(f"{brief(name)} is declared twice", "rename one of them")
 
-        def outputs_at(size: int) -> dict[str, Spec]:
+        leading = {x.shape[0] for x in self.inputs.values() if x.has_rows} - {BATCH}
+
+        def outputs_at(divisor: int, size: int) -> dict[str, Spec]:
+            def tried(axis: int, n: int | str) -> int:
+                return (
+                    (size // divisor if axis and n not in leading else size)
+                    if is_free(n)
+                    else int(n)
+                )
+
             specs = {
-                name: Spec(tuple(size if is_free(n) else int(n) for n in shape), dtype)
+                name: Spec(tuple(tried(*pair) for pair in enumerate(shape)), dtype)
                 for name, (shape, dtype) in self.inputs.items()
             }
             with tracing(limits):
@@ -105,8 +157,19 @@ class Definition:
                 )
                 return {name: program.tensor(name).spec for name in names or program.last_names}
 
-        found = at_trial_batches(outputs_at)
-        return replace(self, outputs={name: Input(*spec) for name, spec in found.items()})
+        def traced(divisor: int) -> Definition:
+            found = at_trial_batches(functools.partial(outputs_at, divisor))
+            return replace(self, outputs={name: Input(*spec) for name, spec in found.items()})
+
+        try:
+            return traced(1)
+        except ShapeError:
+            for divisor in _INNER_DIVISORS if self.network else ():
+                with contextlib.suppress(ShapeError):
+                    return traced(divisor)
+            if self.network:  # At these sizes the fault is more likely the program's own.
+                traced(_INNER_DIVISORS[0])
+            raise
 
     def check_inputs(self, specs: Mapping[str, Shape]) -> None:
         """Check the shapes given for the inputs, all of which must be among them."""

@@ -92,6 +92,23 @@ class Model:
         return replace(self, tensors=tensors, optimizer=None)
 
 
+def _on_top_of(base: Definition, new: Definition) -> Definition:
+    taken = {*base.inputs, *base.weights, *(base.identifiers[name] for name in base.outputs)}
+    taken.update(base.identifiers.values())
+    # An input may be declared again, if nothing about it changes.
+    added = [name for name, x in new.inputs.items() if base.inputs.get(name) != x]
+    for name in taken.intersection([*added, *new.weights]):
+        raise ArgumentError(f"the model to build on already has {brief(name)}", "use another name")
+    return replace(
+        new,
+        inputs={**base.inputs, **new.inputs},
+        parameters={**base.parameters, **new.parameters},
+        constants={**base.constants, **new.constants},
+        network=base.network,
+        earlier=base.programs,
+    )
+
+
 def create_model(
     program: str,
     inputs: Mapping[str, Input],
@@ -102,7 +119,9 @@ def create_model(
     metrics: Mapping[str, str] | None = None,
     seed: int = 0,
     limits: Limits | None = None,
+    base: Model | None = None,
 ) -> Model:
+    """The program may read the names of `base`, whose inputs and weights the new model has too."""
     limits, constants = limits or Limits(), constants or {}
 
     def specs(tensors: Mapping[str, Initial | Array]) -> dict[str, Spec]:
@@ -112,10 +131,9 @@ def create_model(
     definition = Definition(
         program, inputs, specs(parameters), specs(constants), {}, loss, metrics or {}
     )
-    for name, (shape, _) in {**definition.inputs, **definition.weights}.items():
-        limits.check("max_rank", f"the rank of {brief(name)} is", len(shape), "merge some axes")
-    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in definition.weights.values())
-    limits.check("max_memory_bytes", "the weights' bytes are", size, "make the model smaller")
+    if base:
+        definition = _on_top_of(base.definition, definition)
+    definition.check_sizes(limits)
     for name, x in parameters.items():
         if isinstance(x, Initial) and not is_inexact(x.dtype):
             raise DTypeError(
@@ -126,4 +144,4 @@ def create_model(
         parse(text, limits)
     rng = np.random.default_rng(seed)
     drawn = {name: x.draw(rng) if isinstance(x, Initial) else x for name, x in parameters.items()}
-    return Model(definition, {**drawn, **constants})
+    return Model(definition, {**(base.tensors if base else {}), **drawn, **constants})

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire.dtypes import Array
 from gradwire.errors import ArgumentError, DerivativeError, GradwireError, brief, suggest
-from gradwire.graph import Graph, Spec, Tensor, tracing, variable
+from gradwire.graph import Graph, Spec, Tensor, constant, tracing, variable
 from gradwire.limits import Limits
 from gradwire.models.definition import Definition, is_free
 from gradwire.models.model import Model
@@ -47,6 +47,7 @@ class _Prediction:
     inputs: NamedSpecs
     cotangents: NamedSpecs | None
     is_reply: bool = True
+    pinned: tuple[tuple[str, bytes], ...] = ()  # The values of the inputs that decide a shape.
 
     @property
     def rows(self) -> int | None:
@@ -70,7 +71,12 @@ class _Prediction:
     def _read(self, limits: Limits) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         specs = {**dict(self.inputs), **self.definition.weights}
         tensors = {name: variable(spec) for name, spec in specs.items()}
-        program, names = self.definition.read(tensors, limits), list(self.definition.outputs)
+        known = {
+            name: constant(np.frombuffer(data, specs[name].dtype).reshape(specs[name].shape))
+            for name, data in self.pinned
+        }
+        program = self.definition.read(tensors | known, limits)
+        names = list(self.definition.outputs)
         if self.question.program is not None:
             program.read(self.question.program)
             names = program.last_names
@@ -250,12 +256,13 @@ def _asked(
     conformed = {name: definition.conformed(name, x) for name, x in inputs.items()}
     inputs = {name: conformed[name] for name in definition.inputs}
     given = None if cotangents is None else specs_of(cotangents)
-    key = _Prediction(definition, question, specs_of(inputs), given, is_reply)
+    pinned = tuple((name, inputs[name].tobytes()) for name in definition.sizing_inputs)
+    key = _Prediction(definition, question, specs_of(inputs), given, is_reply, pinned)
     return key, [*inputs.values(), *(cotangents or {}).values()]
 
 
 def _trial(key: _Prediction, runner: Runner) -> tuple[_Prediction, _RowWise | None]:
-    if not key.rows:
+    if not key.rows or key.pinned:
         return key, None
     trial = key.at_rows(TRIAL_ROWS)
     return trial, runner.remembered(trial, lambda: _prove(trial, runner.limits))
@@ -296,7 +303,8 @@ def predict(
 def warm(model: Model, runner: Runner = LIBRARY_RUNNER) -> None:
     """Compile the plain prediction for every block size, and pack the weights for it."""
     definition = model.definition
-    if any(is_free(size) for x in definition.inputs.values() for size in x.shape[1:]):
+    inner = (size for x in definition.inputs.values() for size in x.shape[1:])
+    if definition.sizing_inputs or any(map(is_free, inner)):
         return  # Its other sizes are not known until a request comes.
     specs = tuple(
         (name, Spec(tuple(1 if is_free(n) else int(n) for n in shape), dtype))

@@ -106,7 +106,9 @@ def slides(
                 f"a window of {span} does not fit the size {size} in shape {x.shape}",
                 "use a smaller kernel or more padding; the layout is [batch, channels, ...sizes]",
             )
-        found.append(Slide(taps, step, gap, before, after, stops, max((stops - 1) * step - room, 0)))
+        found.append(
+            Slide(taps, step, gap, before, after, stops, max((stops - 1) * step - room, 0))
+        )
     return found
 
 
@@ -253,15 +255,19 @@ def pad(
     chosen, fill = check_axes(axes, x.ndim), cast(promote(constant_value, x)[0], x.dtype)
     if fill.size != 1:
         raise ShapeError(f"constant_value has shape {fill.shape}", "give one number")
-    edges = _each("pads", pads, 2 * len(chosen), -max(x.shape, default=0))
-    for axis, before, after in reversed(list(zip(chosen, edges, edges[len(chosen) :], strict=False))):
+    edges = _each("pads", pads, 2 * len(chosen), -(2**63))
+    for axis, before, after in reversed(
+        list(zip(chosen, edges, edges[len(chosen) :], strict=False))
+    ):
         start, stop = max(-before, 0), x.shape[axis] + min(after, 0)
-        if start > stop:
+        size = before + x.shape[axis] + after
+        if size < 0:
             raise ShapeError(f"pads crops more than axis {axis} of {x.shape} holds", "crop less")
-        x, before, after = take_range(x, axis, range(start, stop)), max(before, 0), max(after, 0)
+        x, before = take_range(x, axis, range(start, stop)), min(max(before, 0), size)
+        after = size - before - x.shape[axis]
         if mode == "constant":
             x = _bordered(x, axis, before, after, reshape(fill, ()))
         else:
             low = _continued(x, axis, -before, before, mode)
-            x = concat([low, x, _continued(x, axis, stop - start, after, mode)], axis)
+            x = concat([low, x, _continued(x, axis, x.shape[axis], after, mode)], axis)
     return x

@@ -83,11 +83,9 @@ def _as_indices(indices: Tensor) -> Tensor:
     return cast(indices, INT64)
 
 
-@op
-def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """Pick entries along `axis`. Negative indices count from the end; out of range is an error."""
-    axis, indices = check_axis(axis, x.ndim), _as_indices(indices)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+def checked_indices(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Give indices that TAKE can use."""
+    size, indices = x.shape[axis], _as_indices(indices)
     if size == 0 and indices.size:
         raise ShapeError(f"axis {axis} of shape {x.shape} has no entries", "pick none from it")
     checked = require(
@@ -96,7 +94,15 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         f"index {{}} is out of range for axis {axis} of size {size}",
         f"give indices from {-size} to {size - 1}",
     )
-    line = reshape(where(checked < 0, checked + size, checked), [indices.size] + [1] * len(after))
+    return where(checked < 0, checked + size, checked)
+
+
+@op
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """Pick entries along `axis`. Negative indices count from the end; out of range is an error."""
+    axis = check_axis(axis, x.ndim)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    line = reshape(checked_indices(x, indices, axis), [indices.size] + [1] * len(after))
     y = TAKE(x, broadcast(line, (*before, indices.size, *after)), axis=axis)
     return reshape(y, before + indices.shape + after)
 

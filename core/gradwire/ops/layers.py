@@ -2,7 +2,7 @@
 
 import math
 
-from gradwire.dtypes import INT32, promote_types
+from gradwire.dtypes import INT32, Shape, promote_types
 from gradwire.errors import ArgumentError, ShapeError
 from gradwire.graph import Tensor
 from gradwire.ops.activations import log_softmax, relu, shifted, sigmoid
@@ -24,14 +24,20 @@ from gradwire.primitives.operands import (
 from gradwire.registry import op
 
 
+def standardised(x: Tensor, axes: Shape, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Give `x` with a mean of 0 and a variance of 1, and the factor that scaled it."""
+    deviation = centered(x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    factor = rsqrt(sum(deviation * deviation, axes, keepdims=True) / count + epsilon)
+    return deviation * factor, factor
+
+
 @op
 @in_float32
 def layer_norm(x: Operand, scale: Operand, bias: Operand, epsilon: float = 1e-5) -> Tensor:
     """Normalise the last axis by its mean and biased variance, then scale and shift."""
     x, scale, bias = promote(x, scale, bias, inexact=True)
-    deviation = centered(check_kind(x, FLOAT), -1)
-    variance = sum(deviation * deviation, -1, keepdims=True) / x.shape[-1]
-    normal = deviation * rsqrt(variance + epsilon)
+    normal, _ = standardised(check_kind(x, FLOAT), (-1,), epsilon)
     return normal * broadcast_into(scale, x.shape, "a scale") + broadcast_into(
         bias, x.shape, "a bias"
     )

@@ -22,6 +22,7 @@ from gradwire.primitives import movement
 from gradwire.primitives.elementwise import CAST, COMPLEX, IMAG, REAL, REQUIRE, WHERE, cast
 from gradwire.primitives.movement import (
     BROADCAST,
+    CONCAT,
     PERMUTE,
     RESHAPE,
     SLICE,
@@ -97,6 +98,8 @@ class _Simplifier:
                 ),
                 *args,
             )
+        if (moved := self.in_memory_order(y)) is not None:
+            return moved
         if primitive.family == "elementwise":
             return self.elementwise(y)
         if primitive is MATMUL and args[0].shape[-1] == 1:
@@ -125,6 +128,8 @@ class _Simplifier:
             stretched = base.shape[attrs["axis"]] == 1
             return broadcast(base if stretched else SLICE(base, **attrs), y.shape)
         if primitive is WINDOWS:
+            if (moved := self.in_memory_order(y)) is not None:
+                return moved
             if base.shape[attrs["axis"]] == 1:
                 return broadcast(reshape(base, (*base.shape, 1)), y.shape)
             return broadcast(WINDOWS(base, **attrs), y.shape)
@@ -133,6 +138,30 @@ class _Simplifier:
         if swaps and x.primitive is MATMUL:
             return self.inline(lambda a, b: swap_last_axes(b) @ swap_last_axes(a), *x.args)
         return broadcast(permute(base, attrs["order"]), y.shape)
+
+    def in_memory_order(self, y: Tensor) -> Tensor | None:
+        """Work on images in the order that they lie in, and permute the result instead.
+
+        This keeps the channels last from one convolution to the next.
+        """
+        family = y.primitive.family
+        if y.ndim < 3 or not (
+            family in ("elementwise", "reduction") or y.primitive in (CONCAT, WINDOWS)
+        ):
+            return None
+        whole = [x for x in y.args if x.primitive not in (BROADCAST, CONSTANT)]
+        orders = {x.attrs["order"] if x.primitive is PERMUTE else None for x in whole}
+        order = orders.pop() if len(orders) == 1 else None
+        if not order or order[0] != 0 or order[1] < 2 or list(order[2:]) != sorted(order[2:]):
+            return None
+        back, attrs = np.argsort(order).tolist(), dict(y.attrs)
+        if "axis" in attrs:
+            attrs["axis"] = order[attrs["axis"]]
+        if "axes" in attrs:
+            attrs["axes"] = tuple(sorted(order[axis] for axis in attrs["axes"]))
+        args = [self.view(PERMUTE, x, {"order": tuple(back)}) for x in y.args]
+        result = self.build(y.primitive, args, attrs)
+        return self.view(PERMUTE, result, {"order": (*order, *range(len(order), y.ndim))})
 
     def elementwise(self, y: Tensor) -> Tensor:
         primitive, args = y.primitive, y.args

@@ -18,7 +18,9 @@ def _numpy_windows(x: Array, *, axis: int, count: int, step: int, taps: int, gap
 
 def _overlap_add(dy: Tensor, y: Tensor, _: int) -> Tensor:
     """Put each window back where it came from, in as few pieces as do not overlap."""
-    axis, count, step, taps, gap = (y.attrs[key] for key in ("axis", "count", "step", "taps", "gap"))
+    axis, count, step, taps, gap = (
+        y.attrs[key] for key in ("axis", "count", "step", "taps", "gap")
+    )
     size, dy = y.args[0].shape[axis], move_axis(dy, dy.ndim - 1, axis + 1)
     before, after = dy.shape[:axis], dy.shape[axis + 2 :]
 
