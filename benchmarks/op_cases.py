@@ -44,6 +44,8 @@ def make_inputs(kinds: str, rows: int, columns: int) -> list[np.ndarray]:
         "b": lambda: normal(columns),  # A vector.
         "w": lambda: normal(columns, columns),  # A square matrix.
         "d": definite,
+        "I": lambda: normal(rows // 32, 16, 16, columns // 8),  # Images.
+        "k": lambda: normal(32, 16, 3, 3),  # Their kernel.
         "t": lambda: normal(columns, rows),
         "3": lambda: normal(rows * columns // 3, 3),  # 3-vectors.
         "i": lambda: rng.integers(0, min(shape), rows),  # An index a row.
@@ -353,6 +355,28 @@ CASES = [
         lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True),
         lambda a, b: torch.linalg.solve_triangular(a, b, upper=False),
     ),
+    Case(
+        "conv",
+        "Ik",
+        lambda x, w: lax.conv(x, w, (1, 1), "SAME"),
+        lambda x, w: F.conv2d(x, w, padding=1),
+        lambda op, x, w: op(x, w, pads=1),
+    ),
+    Case(
+        "max_pool",
+        "I",
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID"),
+        lambda x: F.max_pool2d(x, 2),
+        lambda op, x: op(x, 2, 2),
+    ),
+    Case(
+        "avg_pool",
+        "I",
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 1, 3, 3), (1, 1, 1, 1), "VALID") / 9,
+        lambda x: F.avg_pool2d(x, 3, 1),
+        lambda op, x: op(x, 3),
+    ),
+    Case("pad", "x", lambda x: jnp.pad(x, 2), lambda x: F.pad(x, [2] * 4), lambda op, x: op(x, 2)),
     Case("band_part", "x", jnp.tril, torch.tril, lambda op, x: op(x, -1, 0)),
     Case(
         "layer_norm", "xbb", jax_layer_norm, lambda x, *rest: F.layer_norm(x, x.shape[-1:], *rest)

@@ -13,17 +13,13 @@ from gradwire.errors import GradwireError, ModelFileError
 from gradwire.limits import Limits
 from gradwire.models import Definition, Model, predict
 from gradwire.onnx import import_model
-from gradwire.programs.runner import Entry, Runner
+from gradwire.programs.runner import Runner
+from tests.onnx.runners import INTERPRETING
 
 with warnings.catch_warnings(action="ignore"):
     CASES = load_model_tests(kind="node")
 # What they expect comes from NumPy's random numbers.
 RANDOM = re.compile(r"test_training_dropout(_default)?(_mask)?")
-
-
-class Interpreting(Runner):
-    def entry(self, key, compiled=False):
-        return Entry(key, self.limits)
 
 
 def as_array(x):
@@ -59,10 +55,10 @@ def test_every_case_within_our_ops_and_dtypes_passes(imported):
         stored = Model(Definition.from_json(model.definition.to_json()), model.tensors)
         if RANDOM.fullmatch(case.name):
             with pytest.raises(GradwireError, match="at random"):
-                check(case, stored, Interpreting(Limits()))
+                check(case, stored, INTERPRETING)
             continue
         try:  # Compiling all would take minutes.
-            check(case, stored, (Interpreting if number % 8 else Runner)(Limits()))
+            check(case, stored, INTERPRETING if number % 8 else Runner(Limits()))
             passed += 1
         except (AssertionError, GradwireError) as error:
             failures[case.name] = str(error)[:300]

@@ -186,14 +186,16 @@ class Definition:
             ):
                 lacks_rows = declared.has_rows and len(shape) + 1 == len(declared.shape)
                 raise ShapeError(
-                    f"the input {brief(name)} has shape {list(shape)}, but the model takes {list(declared.shape)}",
+                    f"the input {brief(name)} has shape {list(shape)}, "
+                    f"but the model takes {list(declared.shape)}",
                     "wrap a single row in a list" if lacks_rows else "send that shape",
                 )
             for size, label in zip(shape, declared.shape, strict=True):
                 if isinstance(label, str) and sizes.setdefault(label, (size, name))[0] != size:
                     first, owner = sizes[label]
                     raise ShapeError(
-                        f"the size {brief(label)} is {first} in {brief(owner)} and {size} in {brief(name)}",
+                        f"the size {brief(label)} is {first} in {brief(owner)} "
+                        f"and {size} in {brief(name)}",
                         "make them equal",
                     )
 

@@ -75,6 +75,11 @@ class Model:
     def weights(self) -> Weights:
         return Weights([self.tensors[name] for name in self.definition.weights])
 
+    @functools.cached_property
+    def itineraries(self) -> dict[Any, Any]:
+        """What `predict` has worked out for recent calls."""
+        return {}
+
     def with_parameters(self, arrays: Mapping[str, Array]) -> "Model":
         """Replace every parameter. The optimiser's state was for the old ones, and is dropped."""
         specs, tensors = self.definition.parameters, dict(self.tensors)
@@ -85,7 +90,8 @@ class Model:
                 raise ArgumentError(f"the parameter {brief(name)} is missing", "give every one")
             if arrays[name].shape != shape:
                 raise ShapeError(
-                    f"the parameter {brief(name)} has shape {list(arrays[name].shape)}, not {list(shape)}",
+                    f"the parameter {brief(name)} has shape {list(arrays[name].shape)}, "
+                    f"not {list(shape)}",
                     "give it the model's shape; a dense layer's weights are [in, out]",
                 )
             tensors[name] = converted(name, arrays[name], dtype)

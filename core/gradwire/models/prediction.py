@@ -1,7 +1,8 @@
 """Runs a model, with gradients and Jacobians if asked, on any number of rows."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,9 +16,9 @@ from gradwire.models.definition import Definition, is_free
 from gradwire.models.model import Model
 from gradwire.planning.cost import estimate
 from gradwire.planning.simplify import simplify
-from gradwire.planning.weights import fingerprints
+from gradwire.planning.weights import Weights, fingerprints
 from gradwire.programs.computation import NamedSpecs, Traced, named, specs_of, weighted
-from gradwire.programs.runner import Runner, Traceable
+from gradwire.programs.runner import Entry, Runner, Traceable
 from gradwire.transforms.derivatives import pull_back
 from gradwire.transforms.functions import check_differentiable
 from gradwire.transforms.jacobians import row_jacobians
@@ -28,6 +29,8 @@ LIBRARY_RUNNER = Runner(Limits())
 _LARGEST_BLOCK = 256
 _LONGEST_BLOCK_SECONDS = 0.02
 _CALL_SECONDS = 4e-6
+_MOST_ITINERARIES = 32
+_UNKNOWN: Any = None, None, None
 _WEIGHT_BYTES_PER_SECOND = 5e10
 
 
@@ -134,7 +137,8 @@ class _Prediction:
         ):
             return
         raise DerivativeError(
-            "Jacobians are given row by row, and here the outputs' rows do not each come from the same row of the inputs",
+            "Jacobians are given row by row, and here the outputs' rows do not "
+            "each come from the same row of the inputs",
             'ask for outputs with a row for each input row, or use "wrt" with "cotangents"',
         )
 
@@ -203,46 +207,67 @@ def _prove(trial: _Prediction, limits: Limits) -> _RowWise | None:
     return _RowWise(traced, cost.native_seconds, call_seconds, cost.output_bytes)
 
 
-def _run_in_blocks(
-    model: Model,
-    trial: _Prediction,
-    proof: _RowWise,
-    arrays: Sequence[Array],
-    rows: int,
-    runner: Runner,
-) -> Sequence[Array]:
-    sizes, limits = proof.blocks(rows), runner.limits
+class _Itinerary(NamedTuple):
+    """The plans that answer a question at some input shapes."""
+
+    outputs: Sequence[str]
+    gradients: Sequence[str]
+    # Each plan with the rows that it takes, or None for all of them as they are.
+    steps: Sequence[tuple[Entry, slice | Array | None]]
+    has_rows: Sequence[bool] = ()
+    rows: int = 0
+    seconds: float = 0
+    output_bytes: int = 0
+
+    def run(self, arrays: Sequence[Array], weights: Weights, runner: Runner) -> Sequence[Array]:
+        entry, picked = self.steps[0]
+        if picked is None:
+            return runner.run(entry, arrays, weights)
+        runner.expect(self.seconds, self.output_bytes)
+
+        def block(entry: Entry, picked: Any) -> Sequence[Array]:
+            taken = [
+                x if not cut else x[picked] if type(picked) is slice else x.take(picked, 0)
+                for x, cut in zip(arrays, self.has_rows, strict=False)
+            ]
+            return runner.run(entry, taken, weights)
+
+        if len(self.steps) == 1:
+            return [y[: self.rows] for y in block(entry, picked)]
+        results = [np.empty((self.rows, *y.shape[1:]), y.dtype) for y in entry.plan.graph.outputs]
+        start = 0
+        for step in self.steps:
+            parts = block(*step)
+            for whole, part in zip(results, parts, strict=True):
+                whole[start : start + len(part)] = part[: self.rows - start]
+            start += len(parts[0]) if parts else 0
+        return results
+
+
+def _in_blocks(trial: _Prediction, proof: _RowWise, rows: int, runner: Runner) -> _Itinerary:
+    sizes, limits, traced = proof.blocks(rows), runner.limits, proof.traced
     if sizes == [rows]:
-        return runner.run(runner.entry(_Block(trial, rows)), arrays, model.weights)
+        return _Itinerary(
+            traced.outputs, traced.gradients, [(runner.entry(_Block(trial, rows)), None)]
+        )
     setting = "max_reply_bytes" if trial.is_reply else "max_memory_bytes"
     limits.check(setting, "the results' bytes are", rows * proof.row_bytes, "split the batch")
     runner.expect(rows * proof.row_seconds, rows * proof.row_bytes)
-    graph, entries = (
-        proof.traced.graph,
-        {size: runner.entry(_Block(trial, size)) for size in set(sizes)},
-    )
+    entries = {size: runner.entry(_Block(trial, size)) for size in set(sizes)}
     flops = sum(entries[size].plan.cost.flops for size in sizes)
     limits.check(
         "max_flops", "the prediction's flops are", flops if trial.is_reply else 0, "split the batch"
     )
-    runner.expect(sum(entries[size].plan.seconds for size in sizes))
-    has_rows = [x.shape[:1] == (TRIAL_ROWS,) for x in graph.inputs]
-    results = [np.empty((rows, *y.shape[1:]), y.dtype) for y in graph.outputs]
-    start = 0
-    for size in sizes:
-        # Padding repeats the last row, which can bring no fault that the real rows do not.
-        picked: Any = (
-            slice(start, start + size)
-            if start + size <= rows
-            else np.arange(start, start + size).clip(max=rows - 1)
-        )
-        block = [x[picked] if cut else x for x, cut in zip(arrays, has_rows, strict=False)]
-        for whole, part in zip(
-            results, runner.run(entries[size], block, model.weights), strict=True
-        ):
-            whole[start : start + size] = part[: rows - start]
-        start += size
-    return results
+    # Padding repeats the last row, which can bring no fault that the real rows do not.
+    steps = [
+        (entries[b - a], slice(a, b) if b <= rows else np.arange(a, b).clip(max=rows - 1))
+        for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    ]
+    has_rows = [x.shape[:1] == (TRIAL_ROWS,) for x in traced.graph.inputs]
+    seconds = sum(entries[size].plan.seconds for size in sizes)
+    return _Itinerary(
+        traced.outputs, traced.gradients, steps, has_rows, rows, seconds, rows * proof.row_bytes
+    )
 
 
 def _asked(
@@ -274,6 +299,37 @@ def treats_rows_apart(
     return _trial(_asked(model.definition, inputs, question, None, False)[0], runner)[1] is not None
 
 
+def _planned(
+    model: Model,
+    inputs: Mapping[str, Array],
+    question: Question,
+    cotangents: Mapping[str, Array] | None,
+    runner: Runner,
+    is_reply: bool,
+    call: Hashable,
+) -> tuple[_Itinerary, list[Array]]:
+    """A call whose plans are compiled is noted: checking it takes longer than a small model."""
+    key, arrays = _asked(model.definition, inputs, question, cotangents, is_reply)
+    trial, proof = _trial(key, runner)
+    if proof and key.rows:
+        itinerary = _in_blocks(trial, proof, key.rows, runner)
+    else:
+        entry = runner.entry(key)
+        itinerary = _Itinerary(entry.outputs, entry.gradients, [(entry, None)])
+    declared = model.definition.inputs
+    is_plain = not key.pinned and all(x.dtype == declared[name].dtype for name, x in inputs.items())
+    if is_plain and all(entry.plan.is_compiled for entry, _ in itinerary.steps):
+        if len(model.itineraries) >= _MOST_ITINERARIES:
+            model.itineraries.clear()
+        order = [*map(list(inputs).index, declared), *range(len(inputs), len(arrays))]
+        model.itineraries[call] = (
+            runner.limits,
+            itinerary,
+            None if order == sorted(order) else order,
+        )
+    return itinerary, arrays
+
+
 def predict(
     model: Model,
     inputs: Mapping[str, Array],
@@ -283,20 +339,20 @@ def predict(
     is_reply: bool = True,
 ) -> dict[str, Any]:
     """Give `outputs` and `gradients` by name, and if asked `jacobians` by output, then input."""
-    key, arrays = _asked(model.definition, inputs, question, cotangents, is_reply)
-    rows = key.rows
-    trial, proof = _trial(key, runner)
-    if proof and rows:
-        names: Any = proof.traced
-        results = _run_in_blocks(model, trial, proof, arrays, rows, runner)
+    arrays = [*inputs.values(), *cotangents.values()] if cotangents else [*inputs.values()]
+    weighted_names = None if cotangents is None else tuple(cotangents)
+    call = (question, is_reply, weighted_names, *inputs, *[(x.shape, x.dtype) for x in arrays])
+    limits, itinerary, order = model.itineraries.get(call, _UNKNOWN)
+    if limits is runner.limits:
+        arrays = arrays if order is None else [arrays[at] for at in order]
     else:
-        names = entry = runner.entry(key)
-        results = runner.run(entry, arrays, model.weights)
-    reply = named(names.outputs, names.gradients, results)
+        itinerary, arrays = _planned(model, inputs, question, cotangents, runner, is_reply, call)
+    results = itinerary.run(arrays, model.weights, runner)
+    reply = named(itinerary.outputs, itinerary.gradients, results)
     if question.jacobian:
-        rest = iter(results[len(names.outputs) + len(names.gradients) :])
+        rest = iter(results[len(itinerary.outputs) + len(itinerary.gradients) :])
         by = dict.fromkeys(question.jacobian)
-        reply["jacobians"] = {y: {x: next(rest) for x in by} for y in names.outputs}
+        reply["jacobians"] = {y: {x: next(rest) for x in by} for y in itinerary.outputs}
     return reply
 
 

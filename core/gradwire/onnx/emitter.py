@@ -175,7 +175,7 @@ class Draft:
 
     def _primitive(self, y: Tensor, *args: str) -> str:
         name, formula = y.primitive.name, y.primitive.formula
-        if y.dtype.kind == "c":
+        if any(x.dtype.kind == "c" for x in (y, *y.args)):
             self._lacking.add("complex numbers")
         elif name == "constant":
             return self.literal(y.attrs["value"], y.dtype)

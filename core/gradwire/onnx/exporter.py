@@ -23,7 +23,7 @@ from gradwire.onnx.sizes import TRIALS, Place, generalised, symbols_of, trial_si
 from gradwire.ops.arguments import checked, checked_tensor
 from gradwire.registry import OPS
 
-OPSET = 19  # The first in which AveragePool has dilations.
+OPSET = 18
 _ML_OPSET = 1
 _LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (16 << 20)
 _LAYERS = {
@@ -47,7 +47,12 @@ def _noting(name: str, layers: dict[Tensor, Layer]) -> Callable[..., Tensor]:
         for key in given.keys() & {"kernel_shape", "strides", "dilations", "pads"}:
             if isinstance(given[key], int):
                 given[key] = [given[key]] * (y.ndim - 2) * (1 + (key == "pads"))
-        if y.ndim and y.dtype == np.float32 and y.id > max(x.id for x in operands):
+        # ONNX Runtime refuses wide padding in a pool, and counts a dilated one's edges otherwise.
+        is_odd_pool = "pool" in name and (
+            "dilations" in given or max(given.get("pads", [0])) >= min(given["kernel_shape"])
+        )
+        is_new = y.id > max(x.id for x in operands)
+        if y.ndim and y.dtype == np.float32 and is_new and not is_odd_pool:
             layers[y] = Layer(
                 _LAYERS[name], operands, {k: x for k, x in given.items() if x is not None}
             )

@@ -6,7 +6,7 @@ import posixpath
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -19,6 +19,18 @@ from gradwire.limits import Limits
 from gradwire.networks.operators import ELEMENT_TYPES
 
 _ZIP_IT = "upload a zip that holds the .onnx file and its data files"
+
+
+def _is_text(message: Any) -> bool:
+    """Tell whether the strings are all UTF-8. The parser gives the others as bytes."""
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+        return isinstance(message.name, str) and all(map(_is_text, message.external_data))
+    return all(
+        isinstance(item, str) if field.type == field.TYPE_STRING else _is_text(item)
+        for field, value in message.ListFields()
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string"
+        for item in (value if field.is_repeated else [value])
+    )
 
 
 class Upload:
@@ -68,7 +80,7 @@ class Upload:
         if len(found) != 1:
             raise ModelFileError(
                 f"the zip holds {len(found)} .onnx files",
-                "zip just one, with its data files; for a PyTorch checkpoint, run torch.onnx.export",
+                "zip just one, with its data; for a PyTorch checkpoint, run torch.onnx.export",
             )
         total = sum(one.file_size for one in self._archive.infolist())
         self._limits.check("max_memory_bytes", "unzipped, its bytes are", total, "make it smaller")
@@ -83,7 +95,7 @@ class Upload:
             model.ParseFromString(self._unzipped() if is_zip else self._file.read())
         except DecodeError:
             model.Clear()
-        if not model.graph.output:
+        if not model.graph.output or not _is_text(model):
             raise ModelFileError(
                 "the upload is not an ONNX model, or is cut short",
                 "send the bytes of the .onnx file as the body, as curl --data-binary @FILE does",
@@ -113,6 +125,6 @@ class Upload:
             raise
         except ValueError:
             raise ModelFileError(
-                f"the data of {brief(tensor.name)} does not fill its shape {brief(list(tensor.dims))}",
+                f"the data of {brief(tensor.name)} does not fill its shape",
                 "export the model again, and upload its files whole",
             ) from None

@@ -224,7 +224,11 @@ def avg_pool(
     moves = slides(x, kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     seen, count = patches(x, 2, moves, 0), full((), 1, x.dtype)
     for size, one in zip(x.shape[2:], moves, strict=True):
-        if count_include_pad:
+        if (
+            count_include_pad and one.gap > 1
+        ):  # As ONNX's own tests have it; PyTorch has no such pool.
+            one = one._replace(before=0, after=0, overhang=0)
+        elif count_include_pad:
             size, one = one.before + size + one.after, one._replace(before=0, after=0)
         count = count[..., None] * (
             reductions.sum(patches(full((size,), 1, x.dtype), 0, [one], 0), 1)

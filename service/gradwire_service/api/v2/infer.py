@@ -1,4 +1,4 @@
-"""Inference. Derivatives travel as further inputs and outputs, with names that say what they are."""
+"""Inference. Derivatives travel as further inputs and outputs, under names with a prefix."""
 
 import functools
 import math

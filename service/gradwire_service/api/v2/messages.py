@@ -123,7 +123,8 @@ def from_bytes(
     call.limits.check("max_rank", f"the rank of {brief(name)} is", len(shape), "merge some axes")
     if len(content) != math.prod(shape) * dtype.itemsize or math.prod(filter(None, shape)) >> 58:
         raise InvalidTensor(
-            f"the input {brief(name)} has {len(content)} bytes, which is not {datatype(dtype)} of shape {list(shape)}",
+            f"the input {brief(name)} has {len(content)} bytes, "
+            f"which is not {datatype(dtype)} of shape {list(shape)}",
             "correct the shape, the datatype or the data",
         )
     call.reserve(len(content))
@@ -143,8 +144,9 @@ def read_inputs(request: InferRequest, call: Call) -> dict[str, Array]:
         size = one.parameters["binary_data_size"]
         if type(size) is not int or not 0 <= size <= len(rest):
             raise InvalidTensor(
-                f"the input {brief(one.name)} has a binary_data_size of {brief(size)}, and {len(rest)} bytes are left",
-                "send its bytes after the JSON, and the JSON's length as Inference-Header-Content-Length",
+                f"the input {brief(one.name)} has a binary_data_size of {brief(size)}, "
+                f"and {len(rest)} bytes are left",
+                "send its bytes after the JSON, and set Inference-Header-Content-Length",
             )
         arrays[one.name] = from_bytes(
             one.name, rest[:size], one.shape, DATATYPES[one.datatype], call
@@ -193,7 +195,8 @@ class InferRoute(Route):
             size = len(body) - len(PADDING)
             if not text.isdigit() or (length := int(text)) > size:
                 raise BadRequest(
-                    f"Inference-Header-Content-Length is {brief(text.decode('latin-1'))}, and the body has {size} bytes",
+                    f"Inference-Header-Content-Length is {brief(text.decode('latin-1'))}, "
+                    f"and the body has {size} bytes",
                     "give the length of the JSON part, before any compression",
                 )
             call.attached = memoryview(body)[length:size]
