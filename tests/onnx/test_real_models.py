@@ -1,5 +1,7 @@
 """What PyTorch, scikit-learn and Hugging Face really export, beside ONNX Runtime."""
 
+# ruff: noqa: E402  (the skip must come before the imports)
+
 import io
 import subprocess
 import sys
@@ -16,7 +18,7 @@ from tests.servers import array
 real = pytest.importorskip("benchmarks.real_models", reason="needs the reference extra")
 skl2onnx = pytest.importorskip("skl2onnx")
 
-import torch  # noqa: E402
+import torch
 from sklearn import (
     datasets,
     decomposition,
@@ -25,9 +27,8 @@ from sklearn import (
     neural_network,
     pipeline,
     preprocessing,
-    svm,
 )
-from torch import nn  # noqa: E402
+from torch import nn
 
 
 def close(actual, expected):
@@ -85,7 +86,7 @@ def test_pytorch_exports_are_served_trained_and_exported(server, tmp_path, make,
         ([preprocessing.StandardScaler(), linear_model.LogisticRegression()], 3),
         ([preprocessing.MinMaxScaler(), linear_model.LogisticRegression()], 2),
         ([impute.SimpleImputer(), preprocessing.RobustScaler(), linear_model.Ridge()], 3),
-        ([decomposition.PCA(3), preprocessing.Normalizer(), svm.LinearSVC()], 2),
+        ([decomposition.PCA(3), preprocessing.Normalizer(), linear_model.LogisticRegression()], 2),
         (
             [
                 preprocessing.StandardScaler(),

@@ -12,6 +12,20 @@ from gradwire.lowering.kernels import NO_BUFFER, Access, Buffer, Kernel, Stage
 _TURN_BYTES = 64 << 10  # What one turn should touch.
 _LARGEST_ROW_BYTES = 512 << 10
 _WORTH_STAGING_BYTES = 256 << 10
+# A tall product with a small right operand, as a convolution is, may be cut between its rows.
+_FEWEST_PRODUCT_ROWS = 48
+_LARGEST_RIGHT_OPERAND_BYTES = 320 << 10
+_LARGEST_IMAGE_BYTES = 16 << 20
+
+
+def _is_one_product(kernel: Kernel) -> bool:
+    return kernel.product is not None and len(kernel.shape) < 3
+
+
+def _has_small_right_operand(kernel: Kernel) -> bool:
+    assert kernel.product
+    size = kernel.product.depth * kernel.shape[-1] * kernel.product.dtype.itemsize
+    return size <= _LARGEST_RIGHT_OPERAND_BYTES
 
 
 def _leading_size(kernel: Kernel) -> int:
@@ -21,7 +35,7 @@ def _leading_size(kernel: Kernel) -> int:
         not kernel.shape
         or 0 in kernel.axes
         or scatters
-        or (kernel.product and len(kernel.shape) < 3)
+        or (_is_one_product(kernel) and not _has_small_right_operand(kernel))
     ):
         return 1
     return kernel.shape[0]
@@ -49,7 +63,10 @@ def _row_bytes(kernels: Sequence[Kernel], rows: int, buffers: Sequence[Buffer]) 
 def _rows_in_common(kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> int:
     """Into how many parts the kernels can be cut so that no part reads what another writes."""
     rows = math.gcd(*map(_leading_size, kernels))
-    if rows == 1 or _row_bytes(kernels, rows, buffers) > _LARGEST_ROW_BYTES:
+    heights = [kernel.shape[0] // rows for kernel in kernels if _is_one_product(kernel)]
+    most = _LARGEST_IMAGE_BYTES if heights else _LARGEST_ROW_BYTES
+    is_too_thin = min(heights, default=_FEWEST_PRODUCT_ROWS) < _FEWEST_PRODUCT_ROWS
+    if rows == 1 or is_too_thin or _row_bytes(kernels, rows, buffers) > most:
         return 1
     written = {number for kernel in kernels for number in kernel.buffers_written()}
     local = all(

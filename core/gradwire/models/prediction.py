@@ -13,12 +13,13 @@ from gradwire.errors import ArgumentError, DerivativeError, GradwireError, brief
 from gradwire.graph import Graph, Spec, Tensor, constant, tracing, variable
 from gradwire.limits import Limits
 from gradwire.models.definition import Definition, is_free
+from gradwire.models.itinerary import Itinerary
 from gradwire.models.model import Model
 from gradwire.planning.cost import estimate
 from gradwire.planning.simplify import simplify
-from gradwire.planning.weights import Weights, fingerprints
+from gradwire.planning.weights import fingerprints
 from gradwire.programs.computation import NamedSpecs, Traced, named, specs_of, weighted
-from gradwire.programs.runner import Entry, Runner, Traceable
+from gradwire.programs.runner import Runner, Traceable
 from gradwire.transforms.derivatives import pull_back
 from gradwire.transforms.functions import check_differentiable
 from gradwire.transforms.jacobians import row_jacobians
@@ -207,47 +208,10 @@ def _prove(trial: _Prediction, limits: Limits) -> _RowWise | None:
     return _RowWise(traced, cost.native_seconds, call_seconds, cost.output_bytes)
 
 
-class _Itinerary(NamedTuple):
-    """The plans that answer a question at some input shapes."""
-
-    outputs: Sequence[str]
-    gradients: Sequence[str]
-    # Each plan with the rows that it takes, or None for all of them as they are.
-    steps: Sequence[tuple[Entry, slice | Array | None]]
-    has_rows: Sequence[bool] = ()
-    rows: int = 0
-    seconds: float = 0
-    output_bytes: int = 0
-
-    def run(self, arrays: Sequence[Array], weights: Weights, runner: Runner) -> Sequence[Array]:
-        entry, picked = self.steps[0]
-        if picked is None:
-            return runner.run(entry, arrays, weights)
-        runner.expect(self.seconds, self.output_bytes)
-
-        def block(entry: Entry, picked: Any) -> Sequence[Array]:
-            taken = [
-                x if not cut else x[picked] if type(picked) is slice else x.take(picked, 0)
-                for x, cut in zip(arrays, self.has_rows, strict=False)
-            ]
-            return runner.run(entry, taken, weights)
-
-        if len(self.steps) == 1:
-            return [y[: self.rows] for y in block(entry, picked)]
-        results = [np.empty((self.rows, *y.shape[1:]), y.dtype) for y in entry.plan.graph.outputs]
-        start = 0
-        for step in self.steps:
-            parts = block(*step)
-            for whole, part in zip(results, parts, strict=True):
-                whole[start : start + len(part)] = part[: self.rows - start]
-            start += len(parts[0]) if parts else 0
-        return results
-
-
-def _in_blocks(trial: _Prediction, proof: _RowWise, rows: int, runner: Runner) -> _Itinerary:
+def _in_blocks(trial: _Prediction, proof: _RowWise, rows: int, runner: Runner) -> Itinerary:
     sizes, limits, traced = proof.blocks(rows), runner.limits, proof.traced
     if sizes == [rows]:
-        return _Itinerary(
+        return Itinerary(
             traced.outputs, traced.gradients, [(runner.entry(_Block(trial, rows)), None)]
         )
     setting = "max_reply_bytes" if trial.is_reply else "max_memory_bytes"
@@ -265,8 +229,16 @@ def _in_blocks(trial: _Prediction, proof: _RowWise, rows: int, runner: Runner) -
     ]
     has_rows = [x.shape[:1] == (TRIAL_ROWS,) for x in traced.graph.inputs]
     seconds = sum(entries[size].plan.seconds for size in sizes)
-    return _Itinerary(
-        traced.outputs, traced.gradients, steps, has_rows, rows, seconds, rows * proof.row_bytes
+    exact = _Block(trial, rows) if rows < proof.largest_block else None
+    return Itinerary(
+        traced.outputs,
+        traced.gradients,
+        steps,
+        has_rows,
+        rows,
+        seconds,
+        rows * proof.row_bytes,
+        exact,
     )
 
 
@@ -307,7 +279,7 @@ def _planned(
     runner: Runner,
     is_reply: bool,
     call: Hashable,
-) -> tuple[_Itinerary, list[Array]]:
+) -> tuple[Itinerary, list[Array]]:
     """A call whose plans are compiled is noted: checking it takes longer than a small model."""
     key, arrays = _asked(model.definition, inputs, question, cotangents, is_reply)
     trial, proof = _trial(key, runner)
@@ -315,7 +287,7 @@ def _planned(
         itinerary = _in_blocks(trial, proof, key.rows, runner)
     else:
         entry = runner.entry(key)
-        itinerary = _Itinerary(entry.outputs, entry.gradients, [(entry, None)])
+        itinerary = Itinerary(entry.outputs, entry.gradients, [(entry, None)])
     declared = model.definition.inputs
     is_plain = not key.pinned and all(x.dtype == declared[name].dtype for name, x in inputs.items())
     if is_plain and all(entry.plan.is_compiled for entry, _ in itinerary.steps):

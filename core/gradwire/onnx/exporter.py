@@ -109,7 +109,7 @@ def _node(node: Node, opset: int, arrays: Mapping[str, Array]) -> onnx.NodeProto
             k: arrays[x].ravel().tolist() for k, x in zip(held, inputs[1:], strict=True) if x
         }
     proto = helper.make_node(op, inputs[:1] if held else inputs, node.outputs, domain=domain)
-    declared = onnx.defs.get_schema(op, _ML_OPSET if domain else opset, domain).attributes
+    declared: Any = onnx.defs.get_schema(op, _ML_OPSET if domain else opset, domain).attributes
     for key, value in attributes.items():
         value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         kind: Any = int(declared[key].type)
@@ -182,11 +182,11 @@ def export_model(model: Model, limits: Limits | None = None) -> bytes:
                 )
             nodes += [helper.make_node("Identity", [result], [name])] * (name != result)
     used = {*definition.outputs, *(name for node in nodes for name in node.input)}
-    result = _file(
+    file = _file(
         nodes, opset, inputs=_values(definition.inputs), outputs=_values(definition.outputs)
     )
-    result.graph.initializer.extend(
+    file.graph.initializer.extend(
         numpy_helper.from_array(x, name) for name, x in arrays.items() if name in used
     )
-    content: bytes = result.SerializeToString()
+    content: bytes = file.SerializeToString()
     return content

@@ -13,7 +13,8 @@ from gradwire.primitives.rules import multilinear, next_axis, resized
 
 def _numpy_windows(x: Array, *, axis: int, count: int, step: int, taps: int, gap: int) -> Array:
     every = np.lib.stride_tricks.sliding_window_view(x, (taps - 1) * gap + 1, axis)
-    return every[(*[slice(None)] * axis, slice(0, count * step, step), ..., slice(0, None, gap))]
+    picked: Array = every[(*[slice(None)] * axis, slice(0, count * step, step))]
+    return picked[..., ::gap]
 
 
 def _overlap_add(dy: Tensor, y: Tensor, _: int) -> Tensor:

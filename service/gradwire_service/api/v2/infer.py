@@ -89,7 +89,7 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
         check_reveals_no_weights(definition, question)
     call.is_repeatable = request.id is None
     reply = models.predict(loaded.model, inputs, question, cotangents or None, call)
-    outputs = {
+    outputs: dict[str, Any] = {
         key: functools.reduce(lambda part, step: part[step], path, reply)
         for key, path in paths.items()
     }

@@ -114,7 +114,7 @@ class InferReply(BaseModel):
 
 
 # Stands for a body that is one bare tensor.
-BARE = InferRequest(inputs=[], parameters={"binary_data_output": True})
+BARE = InferRequest(inputs=[], outputs=[], parameters={"binary_data_output": True})
 
 
 def from_bytes(
