@@ -1,6 +1,6 @@
 """Puts a new head on MiniLM and trains it to sort support messages.
 
-pip install httpx huggingface_hub tokenizers
+pip install httpx huggingface_hub "tokenizers>=1"
 python examples/minilm_head.py http://127.0.0.1:8000
 """
 
@@ -41,7 +41,7 @@ probabilities = softmax(logits)
 """
 
 server = httpx.Client(base_url=f"{sys.argv[1]}/v1/models", timeout=120, trust_env=False)
-tokenizer = Tokenizer.from_file(hf_hub_download(SOURCE, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(SOURCE, "tokenizer.json")).compile()
 
 
 def call(method, path, **request):

@@ -177,3 +177,11 @@ def test_every_op_exports_rightly_or_is_refused(row):
         check_export(model, inputs)
     except ModelFileError as error:
         assert "ONNX has nothing for" in str(error)
+
+
+def test_an_input_may_decide_a_shape(server):
+    model = parsed("(float[6] x, int64[2] shape) => (float[A, B] y) { y = Reshape(x, shape) }")
+    server.send("PUT", "models/shaped/onnx", 201, content=model.SerializeToString())
+    for shape in [[2, 3]] * 150 + [[3, 2], [6, 1]]:
+        reply = server.post("models/shaped/predict", inputs={"x": [0] * 6, "shape": shape})
+        assert reply["outputs"]["y"]["shape"] == shape

@@ -154,3 +154,18 @@ def test_a_predict_key_gets_no_weights():
             ):
                 with pytest.raises(Refused, match=words):
                     infer(client, {"x": X}, outputs, headers=headers)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_steady_caller_gets_new_answers_faults_and_versions(server, client, binary):
+    inputs = {"x": {"shape": [-1, 3]}, "i": {"dtype": "int64", "shape": [-1]}}
+    for w in (W, -W):
+        server.put(
+            "models/steady", program="x @ w + gather(w, i)", inputs=inputs, parameters={"w": w}
+        )
+        for _ in range(150):
+            x, i = RNG.standard_normal((3, 3), np.float32), RNG.integers(0, 3, 3)
+            result = infer(client, {"i": i, "x": x}, ["result"], binary, "steady")
+            close(result.as_numpy("result"), x @ w + w[i])
+        with pytest.raises(Refused, match="out of range"):
+            infer(client, {"i": i + 3, "x": x}, ["result"], binary, "steady")

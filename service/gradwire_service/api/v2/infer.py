@@ -78,6 +78,7 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
     if not isinstance(program, str | None):
         raise InvalidField(f"the parameter 'program' is {brief(program)}", "give text")
     inputs = _bare_input(definition, call) if request is BARE else read_inputs(request, call)
+    given = list(inputs.values())
     cotangents = {
         key.removeprefix(COTANGENT): inputs.pop(key)
         for key in list(inputs)
@@ -87,7 +88,7 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
     question, paths = _question(definition, names, tuple(cotangents), program)
     if call.only_predicts:
         check_reveals_no_weights(definition, question)
-    call.is_repeatable = request.id is None
+    call.is_repeatable = request.id is None and not definition.sizing_inputs
     reply = models.predict(loaded.model, inputs, question, cotangents or None, call)
     outputs: dict[str, Any] = {
         key: functools.reduce(lambda part, step: part[step], path, reply)
@@ -95,7 +96,7 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
     }
     fields = {"model_name": name, "model_version": str(loaded.version.number)}
     fields |= {} if request.id is None else {"id": request.id}
-    return lay_out(request, fields, outputs or reply["outputs"], call)
+    return lay_out(request, fields, outputs or reply["outputs"], call) | {"given": given}
 
 
 def infer(

@@ -181,6 +181,10 @@ def lay_out(
     return {LAID_OUT: parts, "raw": raw}
 
 
+def raw_headers(json_length: int) -> Headers:
+    return (b"content-type", b"application/octet-stream"), (LENGTH_HEADER, b"%d" % json_length)
+
+
 @functools.lru_cache(64)
 def _coding(accepted: bytes) -> bytes | None:
     weights = {name: float(weight or 1) for name, weight in _CODING.findall(accepted.lower())}
@@ -188,12 +192,16 @@ def _coding(accepted: bytes) -> bytes | None:
 
 
 class InferRoute(Route):
+    def json_length(self, headers: Mapping[bytes, bytes]) -> int | None:
+        text = headers.get(LENGTH_HEADER, b"")
+        return int(text) if text.isdigit() else None
+
     def decode(
         self, call: Call, body: bytes, headers: Mapping[bytes, bytes]
     ) -> tuple[Any, Numbers]:
         if (text := headers.get(LENGTH_HEADER)) is not None:
-            size = len(body) - len(PADDING)
-            if not text.isdigit() or (length := int(text)) > size:
+            size, length = len(body) - len(PADDING), self.json_length(headers)
+            if length is None or length > size:
                 raise BadRequest(
                     f"Inference-Header-Content-Length is {brief(text.decode('latin-1'))}, "
                     f"and the body has {size} bytes",
@@ -211,13 +219,11 @@ class InferRoute(Route):
         body = encode(content, False, call.runtime.codec, call.reserve)
         extra: Headers = JSON_HEADERS
         if raw := content["raw"]:
-            extra = (
-                (b"content-type", b"application/octet-stream"),
-                (LENGTH_HEADER, b"%d" % len(body)),
-            )
+            extra = raw_headers(len(body))
             call.reserve(3 * sum(y.nbytes for y in raw))
             body = b"".join([body, *(y.ravel().view(UINT8).data for y in raw)])
         if coding := _coding(headers.get(b"accept-encoding", b"")):
+            call.is_repeatable = False
             call.expect(len(body) / _COMPRESSED_BYTES_PER_SECOND)
             body, extra = _COMPRESSORS[coding](body), (*extra, (b"content-encoding", coding))
         return Reply(200, body, extra)
