@@ -185,3 +185,16 @@ def test_an_input_may_decide_a_shape(server):
     for shape in [[2, 3]] * 150 + [[3, 2], [6, 1]]:
         reply = server.post("models/shaped/predict", inputs={"x": [0] * 6, "shape": shape})
         assert reply["outputs"]["y"]["shape"] == shape
+
+
+def test_a_head_may_reuse_the_networks_names():
+    graph = "(float[N, 3] x) => (float[N, 3] y) { h = Tanh(x) y = Softmax(h) }"
+    base = import_model(parsed(graph, 11).SerializeToString())
+    head = create_model("y, h = y * 2, h", {}, {}, base=base)
+    check_export(head, {"x": np.float32([[1, 2, 3], [0, -1, 4]])})
+
+
+def test_a_model_that_takes_one_row_is_stored():
+    graph = "(float[N, 2] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }"
+    model = import_model(parsed(graph).SerializeToString())
+    assert predict(model, {"x": np.float32([[1, 2]])})["outputs"]["y"].tolist() == [1, 2]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.dtypes import DTYPES, Array, DType, Shape
-from gradwire.errors import ArgumentError, DTypeError, ShapeError, brief, suggest
+from gradwire.errors import ArgumentError, DTypeError, LimitError, ShapeError, brief, suggest
 from gradwire.graph import Spec, Tensor, tracing, variable
 from gradwire.limits import Limits
 from gradwire.networks import Network
@@ -163,9 +163,9 @@ class Definition:
 
         try:
             return traced(1)
-        except ShapeError:
+        except (ShapeError, LimitError):
             for divisor in _INNER_DIVISORS if self.network else ():
-                with contextlib.suppress(ShapeError):
+                with contextlib.suppress(ShapeError, LimitError):
                     return traced(divisor)
             if self.network:  # At these sizes the fault is more likely the program's own.
                 traced(_INNER_DIVISORS[0])

@@ -10,7 +10,7 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from gradwire.dtypes import Array
-from gradwire.errors import ModelFileError, ShapeError
+from gradwire.errors import ModelFileError, ShapeError, brief
 from gradwire.graph import Spec, Tensor, tracing, variable
 from gradwire.limits import Limits
 from gradwire.models.definition import Definition, Input
@@ -175,12 +175,17 @@ def export_model(model: Model, limits: Limits | None = None) -> bytes:
         draft, results = _program(definition, prefix, limits or Limits())
         arrays |= draft.literals
         nodes += [_node(node, opset, arrays) for node in draft.nodes]
-        for name, result in zip(definition.outputs, results, strict=True):
-            if name != result and name in taken:
-                raise ModelFileError(
-                    f"the program gives {name!r} a second value", "rename the output"
-                )
-            nodes += [helper.make_node("Identity", [result], [name])] * (name != result)
+        made = {name: x for name, x in zip(definition.outputs, results, strict=True) if name != x}
+        for name in made.keys() & definition.inputs.keys():
+            raise ModelFileError(f"{brief(name)} names an input and an output", "rename the output")
+        # A program may assign a name that the network or a weight already has.
+        moved = {name: f"{prefix}earlier_{name}" for name in made}
+        arrays = {moved.get(name, name): x for name, x in arrays.items()}
+        for names in (names for node in nodes for names in (node.input, node.output)):
+            names[:] = [moved.get(name, name) for name in names]
+        nodes += [
+            helper.make_node("Identity", [moved.get(x, x)], [name]) for name, x in made.items()
+        ]
     used = {*definition.outputs, *(name for node in nodes for name in node.input)}
     file = _file(
         nodes, opset, inputs=_values(definition.inputs), outputs=_values(definition.outputs)

@@ -159,12 +159,16 @@ def _with_outputs(
     try:
         traced = definition.with_outputs(list(declared), limits).outputs
     except ShapeError:
-        inner = (size for x in definition.inputs.values() for size in x.shape[1:])
-        if len(complete) < len(declared) or not any(map(is_free, inner)):
+        # It may take only some sizes, and not those tried. Exporters often leave it just one row.
+        if len(complete) < len(declared):
             raise
-        return replace(
-            definition, outputs=complete
-        )  # It takes only some sizes, and not those tried.
+        if not any(is_free(size) for x in definition.inputs.values() for size in x.shape[1:]):
+            one_row = {
+                name: x._replace(shape=(1, *x.shape[1:])) if x.has_rows else x
+                for name, x in definition.inputs.items()
+            }
+            replace(definition, inputs=one_row).with_outputs(list(declared), limits)
+        return replace(definition, outputs=complete)
     labels = {size for x in definition.inputs.values() for size in x.shape if isinstance(size, str)}
 
     def labelled(found: Input, given: Input | None) -> Input:

@@ -144,7 +144,7 @@ def check_support(model: ModelProto) -> None:
     context.ir_version, context.opset_imports = onnx.IR_VERSION, versions
     for node in graph.node:
         if node.op_type != "Constant":  # Its data may be external, which the checker would open.
-            node.domain = node.domain.replace("ai.onnx", "") if node.domain != ML else ML
+            node.domain = ML if node.domain == ML else ""
             try:
                 onnx.checker.check_node(node, context)
             except _INVALID as error:
