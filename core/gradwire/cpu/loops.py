@@ -159,10 +159,10 @@ class _Loops:
                     }
                     for line, given in self.lines(tiles, rows):
                         here = point.at(other, row + line).along(axis, column, lanes, columns)
-                        loaded = {
+                        loaded: dict[Access | None, Value] = {
                             access: x if columns > 1 else x.lane(0) for access, x in given.items()
                         }
-                        evaluate(frame, self.kernel, here, {**loaded})
+                        evaluate(frame, self.kernel, here, loaded)
 
     def lines(
         self, tiles: dict[Access, list[Value]], rows: int

@@ -39,8 +39,9 @@ def simplify(
     graph: Graph, expand: Callable[[Primitive], bool] = lambda p: p.numpy is None
 ) -> Graph:
     """Rebuild the graph, with each primitive that `expand` picks replaced by its formula."""
+    has_images = any(node.primitive is WINDOWS for node in topological(graph.outputs))
     with tracing():
-        return Graph(graph.inputs, _Simplifier(expand).rebuild(graph.outputs, {}))
+        return Graph(graph.inputs, _Simplifier(expand, has_images).rebuild(graph.outputs, {}))
 
 
 def _scalar(x: Tensor) -> Any:
@@ -58,8 +59,8 @@ def _shrunk(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class _Simplifier:
-    def __init__(self, expand: Callable[[Primitive], bool]) -> None:
-        self.expand = expand
+    def __init__(self, expand: Callable[[Primitive], bool], has_images: bool) -> None:
+        self.expand, self.has_images = expand, has_images
 
     def rebuild(self, outputs: Sequence[Tensor], new: dict[Tensor, Tensor]) -> list[Tensor]:
         for node in topological(outputs, lambda node: node not in new):
@@ -144,12 +145,10 @@ class _Simplifier:
 
         This keeps the channels last from one convolution to the next.
         """
-        family = y.primitive.family
-        if y.ndim < 3 or not (
-            family in ("elementwise", "reduction") or y.primitive in (CONCAT, WINDOWS)
-        ):
+        computes = y.primitive.family in ("elementwise", "reduction")
+        if not (self.has_images and y.ndim > 2 and (computes or y.primitive in (CONCAT, WINDOWS))):
             return None
-        whole = [x for x in y.args if x.primitive not in (BROADCAST, CONSTANT)]
+        whole = [x for x in y.args if x.primitive is not BROADCAST]
         orders = {x.attrs["order"] if x.primitive is PERMUTE else None for x in whole}
         order = orders.pop() if len(orders) == 1 else None
         if not order or order[0] != 0 or order[1] < 2 or list(order[2:]) != sorted(order[2:]):
