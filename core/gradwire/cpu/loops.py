@@ -167,7 +167,7 @@ class _Loops:
     def lines(
         self, tiles: dict[Access, list[Value]], rows: int
     ) -> Iterator[tuple[Index, dict[Access, Value]]]:
-        """A short body is printed for each line of the tiles. A long one loops over them in memory."""
+        """A short body is printed for each line of the tiles. A long one loops over them."""
         if weight(self.kernel) <= 2:
             for line in range(rows):
                 yield line, {access: tile[line] for access, tile in tiles.items()}
