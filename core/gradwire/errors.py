@@ -62,6 +62,12 @@ class DataError(GradwireError, ValueError):
     code = "invalid_data"
 
 
+class ModelFileError(GradwireError, ValueError):
+    """A model that cannot be imported or exported."""
+
+    code = "unsupported_model"
+
+
 class DivergedError(GradwireError, ArithmeticError):
     code = "diverged"
 

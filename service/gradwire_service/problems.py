@@ -147,7 +147,12 @@ def details_of(error: Exception) -> dict[str, Any]:
     }
 
 
-def problem_reply(error: Exception) -> Reply:
+def problem_reply(error: Exception, path: str = "") -> Reply:
     details, headers = details_of(error), error.headers if isinstance(error, Problem) else ()
+    if f"{path}/".startswith("/v2/"):  # The Open Inference Protocol has its own form, and no 422.
+        status = 400 if details["status"] == 422 else details["status"]
+        return Reply(
+            status, json.dumps({"error": details["detail"]}).encode(), JSON_HEADERS + headers
+        )
     content_type = (b"content-type", b"application/problem+json")
     return Reply(details["status"], json.dumps(details).encode(), (content_type, *headers))

@@ -52,6 +52,7 @@ class Call(Runner):
     status: int | None = None  # Where it is not the route's usual one.
     default_moves: int | None = None  # The model's count, when a training request came.
 
+    attached = memoryview(b"")  # The raw tensors that followed the JSON.
     only_predicts = False  # The caller's key.
     is_repeatable = False  # A handler's word that its reply is just its plan's results. See Replay.
 

@@ -17,15 +17,32 @@ from gradwire_service.api import (
     datasets,
     jobs,
     models,
+    onnx,
     spec,
     training,
     typed_ops,
+    v2,
 )
 from gradwire_service.problems import InvalidField, NotFound, WrongMethod, problem_reply
 from gradwire_service.wire.decode import field_problem
 
-ROUTES = (*compute.routes, *typed_ops.routes, *models.routes, *training.routes, *catalogue.routes)
-ROUTERS = (models.router, catalogue.router, datasets.router, jobs.router, about.routes)
+ROUTES = (
+    *compute.routes,
+    *typed_ops.routes,
+    *models.routes,
+    *training.routes,
+    *catalogue.routes,
+    *v2.routes,
+)
+ROUTERS = (
+    models.router,
+    catalogue.router,
+    datasets.router,
+    jobs.router,
+    about.routes,
+    onnx.router,
+    v2.router,
+)
 
 
 _EXPECTED = (
@@ -50,7 +67,7 @@ async def _problem(request: Request, error: Exception) -> Response:
         error = field_problem(error.errors()[0])
     elif isinstance(error, ClientDisconnect):
         error = InvalidField("the body was cut short")
-    reply = problem_reply(error)
+    reply = problem_reply(error, request.scope["path"])
     response = Response(reply.body, reply.status, headers)
     response.raw_headers += reply.headers
     return response

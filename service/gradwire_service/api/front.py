@@ -6,14 +6,15 @@ import logging
 import os
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from gradwire.errors import LimitError
 from gradwire.planning.interpreter import StopFlag
 from gradwire_service.api import access
 from gradwire_service.api.app import ROUTES, create_api, operation_names
-from gradwire_service.api.replay import Replays
+from gradwire_service.api.replay import Replay, Replays
 from gradwire_service.api.routes import Route
+from gradwire_service.api.v2.replay import RawReplay
 from gradwire_service.budget import Reservation
 from gradwire_service.http.asgi import run_asgi, scope_for
 from gradwire_service.http.connection import Connection
@@ -100,6 +101,7 @@ class _Target:
             self._meter = self.front.metrics.meters[self.route.handler.__name__]
             self.arguments = arguments | self.route.header_arguments(head.headers)
             self._key = repr((head.path, head.query, self.arguments, self.only_predicts))
+            self.json_length = self.route.json_length(head.headers)
             self._check_size(head.length or 0)
 
     def _check_size(self, size: int) -> None:
@@ -115,10 +117,14 @@ class _Target:
         return self._answer(b"".join((body, PADDING)))
 
     def _answer(self, body: bytes) -> Reply | Callable[[Connection], Awaitable[Reply]]:
-        front, key = self.front, None
+        front, depth = self.front, self.front.runtime.settings.max_json_depth
+        key: Any = None
         try:
-            scanned = front.runtime.codec.scan(body, front.runtime.settings.max_json_depth)
-            if type(scanned) is tuple:
+            if self.json_length is not None:
+                replay = front.replays.find(key := (self._key, body[: self.json_length], len(body)))
+                if replay and (reply := replay(body)):
+                    return cast(Reply, reply)
+            elif type(scanned := front.runtime.codec.scan(body, depth)) is tuple:
                 envelope, spans, shapes = scanned
                 replay = front.replays.find(key := (self._key, envelope, shapes))
                 if replay and (text := replay(body, spans, shapes)):
@@ -153,7 +159,7 @@ class _Target:
         return reply if isinstance(reply, Reply) else await reply(connection)
 
     def refusal(self, error: Exception) -> Reply:
-        reply = problem_reply(error)
+        reply = problem_reply(error, self.head.path)
         # Its frames hold the body, in a cycle that the collector would be slow to notice.
         error.__traceback__ = error.__context__ = None
         return reply
@@ -200,8 +206,11 @@ class _Exchange:
                 self._request, call.numbers = route.decode(call, self._body, target.head.headers)
             content = route.handler(self._request, call, **target.arguments)
             reply = route.encode(content, self._request, call, target.head.headers)
-            if replay_key and reply.headers is JSON_HEADERS:
-                target.front.replays.note(replay_key, call, content, route.wants_b64(self._request))
+            if replay_key and target.json_length is not None:
+                target.front.replays.note(replay_key, call, lambda: RawReplay(call, content))
+            elif replay_key and reply.headers is JSON_HEADERS:
+                as_b64 = route.wants_b64(self._request)
+                target.front.replays.note(replay_key, call, lambda: Replay(call, content, as_b64))
             return reply
         finally:
             call.memory.release()

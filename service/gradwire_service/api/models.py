@@ -66,7 +66,10 @@ Parameter: TypeAlias = Annotated[
 
 class ModelRequest(Request):
     program: str
-    inputs: dict[Text, Signature]
+    base: str | None = Field(
+        None, alias="from", description="`name` or `name@version`: a stored model to build on."
+    )
+    inputs: dict[Text, Signature] = Field({}, description="Besides those of the model built on.")
     parameters: dict[Text, Parameter] = Field({}, description="An initialiser or a tensor each.")
     constants: dict[Text, TensorField] = Field({}, description="Training never changes these.")
     outputs: list[Text] | None = Field(None, description="By default, what the last line assigns.")
@@ -81,12 +84,18 @@ class StoredModel(BaseModel):
     inputs: dict[str, Signature]
     outputs: dict[str, Signature]
     parameters: dict[str, Signature]
+    identifiers: dict[str, str] = Field(description="How a program spells each name.")
 
 
 def stored(version: Version, definition: models.Definition) -> dict[str, Any]:
     described = definition.to_json()
     tensors = {kind: described[kind] for kind in ("inputs", "outputs", "parameters")}
-    return {"name": version.name, "version": version.number, **tensors}
+    return {
+        "name": version.name,
+        "version": version.number,
+        **tensors,
+        "identifiers": definition.identifiers,
+    }
 
 
 @routes.put("/v1/models/{name}", StoredModel, status_code=201)
@@ -95,6 +104,8 @@ def put_model(
 ) -> dict[str, Any]:
     """Store a new immutable version, and make it the default."""
     call.leave_loop()
+    source, _, version = (request.base or "").partition("@")
+    base = None if request.base is None else call.runtime.models.load(source, version or None).model
     model = models.create_model(
         request.program,
         {key: models.Input(tuple(x.shape), DTYPES[x.dtype]) for key, x in request.inputs.items()},
@@ -110,6 +121,7 @@ def put_model(
         request.metrics,
         request.seed,
         call.limits,
+        base,
     )
     return stored(
         call.runtime.models.publish(name, model, "created", promote, call), model.definition
@@ -161,7 +173,7 @@ def check_reveals_no_weights(definition: models.Definition, question: models.Que
 def predict(request: PredictRequest, call: Call, name: Name) -> dict[str, Any]:
     """Run a stored model, with gradients if asked."""
     loaded = call.runtime.models.serving(name, request.version, call)
-    call.is_repeatable = True
+    call.is_repeatable = not loaded.model.definition.sizing_inputs
     if call.only_predicts:
         check_reveals_no_weights(loaded.model.definition, request.question)
     inputs = read_for(loaded.model.definition, request.inputs, call)

@@ -6,7 +6,7 @@ and shapes. Every number is still read, computed and written afresh.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -76,16 +76,16 @@ class Replays:
         self._seen, self._size = self._generation(), 0
         self._noted: dict[Hashable, Replay] = {}
 
-    def find(self, key: Hashable) -> Replay | None:
+    def find(self, key: Hashable) -> Any:
         if (generation := self._generation()) != self._seen:  # A name may now mean another version.
             self._seen = generation
             self._forget()
         return self._noted.get(key)
 
-    def note(self, key: Hashable, call: Call, reply: dict[str, Any], as_b64: bool) -> None:
+    def note(self, key: Hashable, call: Call, make: Callable[[], Any]) -> None:
         if call.is_repeatable and len(call.runs) == 1:
             try:
-                replay = Replay(call, reply, as_b64)
+                replay = make()
             except LookupError:
                 return
             if self._size > _MOST_BYTES or len(self._noted) >= _MOST_REPLAYS:

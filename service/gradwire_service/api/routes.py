@@ -74,6 +74,10 @@ class Route:
         """A route of another protocol has its own `decode` and `encode`. `body` ends in PADDING."""
         return call.runtime.decoder.decode(self.request, body, call.reserve)
 
+    def json_length(self, headers: Mapping[bytes, bytes]) -> int | None:
+        """Where raw tensors follow the JSON, give the place at which they start."""
+        return None
+
     def wants_b64(self, request: Any) -> bool:
         return getattr(request, "encoding", None) == "b64"
 

@@ -16,6 +16,8 @@ _PROBLEM = {
         "application/problem+json": {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}
     },
 }
+_MESSAGE = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_ERROR = {"description": "An error.", "content": {"application/json": {"schema": _MESSAGE}}}
 
 
 def describe(api: FastAPI, route: Route) -> None:
@@ -50,7 +52,7 @@ def openapi(api: FastAPI) -> dict[str, Any]:
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             operation["responses"].pop("422", None)
-            operation["responses"]["default"] = _PROBLEM
+            operation["responses"]["default"] = _ERROR if path.startswith("/v2") else _PROBLEM
             if path not in OPEN_PATHS:
                 operation["security"] = [{"key": []}]
     return spec

@@ -17,6 +17,7 @@ from gradwire_service.wire.number_writer import MOST_BYTES, SPARE_BYTES
 
 Piece = bytes | memoryview
 Reserve = Callable[[int], None]  # Told of memory before it is taken.
+LAID_OUT = "laid_out"  # The key under which a reply of another protocol brings its own layout.
 
 
 def spelled(value: Any) -> Any:
@@ -80,6 +81,8 @@ def _lay_out(value: Any, parts: list[Any], as_b64: bool) -> None:
 
 def layout(reply: dict[str, Any], as_b64: bool) -> list[Any]:
     """Give the reply's text, with each array in the place of its numbers: at the odd positions."""
+    if LAID_OUT in reply:
+        return list(reply[LAID_OUT])
     parts = [bytearray()]
     _lay_out(reply, parts, as_b64)
     return parts
