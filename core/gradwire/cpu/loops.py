@@ -159,15 +159,15 @@ class _Loops:
                     }
                     for line, given in self.lines(tiles, rows):
                         here = point.at(other, row + line).along(axis, column, lanes, columns)
-                        loaded = {
+                        loaded: dict[Access | None, Value] = {
                             access: x if columns > 1 else x.lane(0) for access, x in given.items()
                         }
-                        evaluate(frame, self.kernel, here, {**loaded})
+                        evaluate(frame, self.kernel, here, loaded)
 
     def lines(
         self, tiles: dict[Access, list[Value]], rows: int
     ) -> Iterator[tuple[Index, dict[Access, Value]]]:
-        """A short body is printed for each line of the tiles. A long one loops over them in memory."""
+        """A short body is printed for each line of the tiles. A long one loops over them."""
         if weight(self.kernel) <= 2:
             for line in range(rows):
                 yield line, {access: tile[line] for access, tile in tiles.items()}

@@ -22,6 +22,7 @@ from gradwire.primitives import movement
 from gradwire.primitives.elementwise import CAST, COMPLEX, IMAG, REAL, REQUIRE, WHERE, cast
 from gradwire.primitives.movement import (
     BROADCAST,
+    CONCAT,
     PERMUTE,
     RESHAPE,
     SLICE,
@@ -31,14 +32,16 @@ from gradwire.primitives.movement import (
     reshape,
     swap_last_axes,
 )
+from gradwire.primitives.windows import WINDOWS
 
 
 def simplify(
     graph: Graph, expand: Callable[[Primitive], bool] = lambda p: p.numpy is None
 ) -> Graph:
     """Rebuild the graph, with each primitive that `expand` picks replaced by its formula."""
+    has_images = any(node.primitive is WINDOWS for node in topological(graph.outputs))
     with tracing():
-        return Graph(graph.inputs, _Simplifier(expand).rebuild(graph.outputs, {}))
+        return Graph(graph.inputs, _Simplifier(expand, has_images).rebuild(graph.outputs, {}))
 
 
 def _scalar(x: Tensor) -> Any:
@@ -56,8 +59,8 @@ def _shrunk(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class _Simplifier:
-    def __init__(self, expand: Callable[[Primitive], bool]) -> None:
-        self.expand = expand
+    def __init__(self, expand: Callable[[Primitive], bool], has_images: bool) -> None:
+        self.expand, self.has_images = expand, has_images
 
     def rebuild(self, outputs: Sequence[Tensor], new: dict[Tensor, Tensor]) -> list[Tensor]:
         for node in topological(outputs, lambda node: node not in new):
@@ -96,6 +99,8 @@ class _Simplifier:
                 ),
                 *args,
             )
+        if (moved := self.in_memory_order(y)) is not None:
+            return moved
         if primitive.family == "elementwise":
             return self.elementwise(y)
         if primitive is MATMUL and args[0].shape[-1] == 1:
@@ -123,11 +128,39 @@ class _Simplifier:
         if primitive is SLICE:
             stretched = base.shape[attrs["axis"]] == 1
             return broadcast(base if stretched else SLICE(base, **attrs), y.shape)
+        if primitive is WINDOWS:
+            if (moved := self.in_memory_order(y)) is not None:
+                return moved
+            if base.shape[attrs["axis"]] == 1:
+                return broadcast(reshape(base, (*base.shape, 1)), y.shape)
+            return broadcast(WINDOWS(base, **attrs), y.shape)
         assert primitive is PERMUTE
         swaps = attrs["order"] == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
         if swaps and x.primitive is MATMUL:
             return self.inline(lambda a, b: swap_last_axes(b) @ swap_last_axes(a), *x.args)
         return broadcast(permute(base, attrs["order"]), y.shape)
+
+    def in_memory_order(self, y: Tensor) -> Tensor | None:
+        """Work on images in the order that they lie in, and permute the result instead.
+
+        This keeps the channels last from one convolution to the next.
+        """
+        computes = y.primitive.family in ("elementwise", "reduction")
+        if not (self.has_images and y.ndim > 2 and (computes or y.primitive in (CONCAT, WINDOWS))):
+            return None
+        whole = [x for x in y.args if x.primitive is not BROADCAST]
+        orders = {x.attrs["order"] if x.primitive is PERMUTE else None for x in whole}
+        order = orders.pop() if len(orders) == 1 else None
+        if not order or order[0] != 0 or order[1] < 2 or list(order[2:]) != sorted(order[2:]):
+            return None
+        back, attrs = np.argsort(order).tolist(), dict(y.attrs)
+        if "axis" in attrs:
+            attrs["axis"] = order[attrs["axis"]]
+        if "axes" in attrs:
+            attrs["axes"] = tuple(sorted(order[axis] for axis in attrs["axes"]))
+        args = [self.view(PERMUTE, x, {"order": tuple(back)}) for x in y.args]
+        result = self.build(y.primitive, args, attrs)
+        return self.view(PERMUTE, result, {"order": (*order, *range(len(order), y.ndim))})
 
     def elementwise(self, y: Tensor) -> Tensor:
         primitive, args = y.primitive, y.args

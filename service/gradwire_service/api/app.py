@@ -17,10 +17,12 @@ from gradwire_service.api import (
     datasets,
     jobs,
     models,
+    onnx,
     spec,
     tables,
     training,
     typed_ops,
+    v2,
 )
 from gradwire_service.problems import InvalidField, NotFound, WrongMethod, problem_reply
 from gradwire_service.wire.decode import field_problem
@@ -32,8 +34,17 @@ ROUTES = (
     *training.routes,
     *catalogue.routes,
     *tables.routes,
+    *v2.routes,
 )
-ROUTERS = (models.router, catalogue.router, datasets.router, jobs.router, about.routes)
+ROUTERS = (
+    models.router,
+    catalogue.router,
+    datasets.router,
+    jobs.router,
+    about.routes,
+    onnx.router,
+    v2.router,
+)
 
 
 _EXPECTED = (
@@ -58,7 +69,7 @@ async def _problem(request: Request, error: Exception) -> Response:
         error = field_problem(error.errors()[0])
     elif isinstance(error, ClientDisconnect):
         error = InvalidField("the body was cut short")
-    reply = problem_reply(error)
+    reply = problem_reply(error, request.scope["path"])
     response = Response(reply.body, reply.status, headers)
     response.raw_headers += reply.headers
     return response

@@ -21,6 +21,8 @@ _TAGS = {"models": "models", "datasets": "datasets", "jobs": "jobs"}
 _TAGS |= dict.fromkeys(("compute", "gradcheck", "analyze", "ops"), "compute")
 # pydantic leaves its own names on bounds that follow a validator.
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_MESSAGE = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_ERROR = {"description": "An error.", "content": {"application/json": {"schema": _MESSAGE}}}
 
 
 def describe(api: FastAPI, route: Route) -> None:
@@ -70,7 +72,7 @@ def _simplify(schema: dict[str, Any], is_optional: bool = False) -> None:
 def _finish(path: str, operation: dict[str, Any]) -> None:
     operation["tags"] = [_TAGS.get([*path.split("/"), ""][2], "server")]
     operation["responses"].pop("422", None)
-    operation["responses"]["default"] = _PROBLEM
+    operation["responses"]["default"] = _ERROR if path.startswith("/v2") else _PROBLEM
     if path not in OPEN_PATHS:
         operation["security"] = [{"key": []}]
     for parameter in operation.get("parameters", ()):
