@@ -14,11 +14,13 @@ import safetensors.numpy
 
 from gradwire.errors import GradwireError
 from gradwire.limits import Limits
+from gradwire.models import Input, create_model
+from gradwire.onnx import import_model
 from gradwire.programs.runner import Runner
 from gradwire_service.api.front import Front
 from gradwire_service.board import Board, create_file
 from gradwire_service.http.connection import Connection
-from gradwire_service.runtime import Runtime
+from gradwire_service.runtime import Call, Runtime
 from gradwire_service.settings import Settings
 from gradwire_service.store.npz import read_npz
 from gradwire_service.store.tensor_files import read_upload, serialized
@@ -26,6 +28,7 @@ from gradwire_service.tables.upload import read_table
 from gradwire_service.wire.decode import Decoder
 from gradwire_service.wire.native import codec
 from tests.core.test_programs import run
+from tests.onnx.test_files import external, layer, parsed, zipped
 from tests.service.networks import npz
 from tests.service.test_wire import outcome
 
@@ -126,6 +129,43 @@ def table(data):
         json.dumps(description, allow_nan=False)
 
 
+def onnx_files():
+    graphs = [
+        "(float[N,1,4,4] x) => (float[N,2] y) <float[2,1,2,2] w = {1,2,3,4,5,6,7,8}> {"
+        "c = Conv<pads=[1,1,0,0], strides=[1,2]>(x, w) p = MaxPool<kernel_shape=[2,2]>(c)"
+        "g = GlobalAveragePool(p) f = Flatten(g) y = Softmax<axis=1>(f) }",
+        "(float[N,4] x) => (float[N,2] y) <int64[2] s = {-1,2}, int64[1] i = {1}> {"
+        "a, b = Split<axis=1>(x) r = Reshape(a, s) t = Transpose<perm=[1,0]>(b) m = Gemm(t, r)"
+        "g = Gather<axis=1>(r, i) k = Cast<to=1>(i) c = Concat<axis=1>(g, g) d = MatMul(c, m)"
+        "y = Mul(d, k) }",
+    ]
+    plain = [model.SerializeToString() for model in (layer(), *map(parsed, graphs))]
+    return [*plain, zipped(m_onnx=external("m.data"), m_data=bytes(8))]
+
+
+@target(onnx_files)
+def onnx_file(data):
+    with contextlib.suppress(GradwireError):
+        import_model(data, Limits(**SMALL))
+
+
+def inferences():
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
+    outputs = [{"name": "y", "parameters": {"binary_data": True}}, {"name": "gradient/x"}]
+    as_json = {"id": "1", "inputs": [x | {"data": [[1, 2]]}], "outputs": outputs}
+    raw = {"inputs": [x | {"parameters": {"binary_data_size": 8}}], "parameters": {"program": "y"}}
+    return [json.dumps(as_json).encode(), json.dumps(raw).encode() + b"\n" + bytes(8), b"\n" * 9]
+
+
+@target(inferences)
+def inference(data):
+    """A line end stands where the JSON gives way to raw tensors."""
+    text, is_split, raw = data.partition(b"\n")
+    head = b"POST /v2/models/m/infer HTTP/1.1\r\nContent-Length: %d\r\n" % len(text + raw)
+    head += b"Inference-Header-Content-Length: %d\r\n" % len(text) if is_split else b""
+    http(head + b"\r\n" + text + raw, patient=True)
+
+
 def requests():
     text = b'{"program":"x+1","inputs":{"x":[1,2]}}'
     post = b"POST /v1/compute HTTP/1.1\r\nHost: localhost\r\n%b\r\n\r\n%b"
@@ -167,11 +207,14 @@ class _Transport:
 @functools.cache
 def _server():
     settings = Settings(data_dir=Path(_folder.name) / "data", compile="never", **SMALL)
-    return asyncio.new_event_loop(), Front(Runtime(settings, Board(create_file(1))))
+    runtime = Runtime(settings, Board(create_file(1)))
+    model = create_model("y = 2 * x", {"x": Input((-1, 2), np.dtype("float32"))}, {})
+    runtime.models.publish("m", model, "created", True, Call(runtime, bytearray(1)))
+    return asyncio.new_event_loop(), Front(runtime)
 
 
 @target(requests)
-def http(data):
+def http(data, patient=False):
     loop, front = _server()
     state, transport = (
         SimpleNamespace(connections=set(), tasks=set(), default_headers=[]),
@@ -185,6 +228,8 @@ def http(data):
             if not transport.closed:
                 connection.data_received(data[start : start + size])
                 await asyncio.sleep(0)
+        if patient:
+            await asyncio.gather(*state.tasks)
         transport.close()
         connection.connection_lost(None)
         await asyncio.gather(*state.tasks)

@@ -12,7 +12,7 @@ pytest.importorskip("atheris")
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_short_seeded_run_finds_nothing(name, tmp_path):
-    runs = 100 if name == "table" else 2500
+    runs = {"table": 100, "onnx_file": 1000}.get(name, 2500)
     command = [
         sys.executable,
         "-m",

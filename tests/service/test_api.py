@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gradwire.library import PUBLIC
 from gradwire.registry import OPS
 from tests.servers import check_readme_call, serving, wait_for
 
@@ -14,7 +15,7 @@ def test_the_readmes_call_gives_the_readmes_reply(server):
 def test_the_server_describes_itself(server, backend):
     assert [server.client.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
     ops = {op["name"]: op for op in server.client.get("/v1/ops").json()["ops"]}
-    assert set(ops) == set(OPS)
+    assert set(ops) == set(OPS) <= set(PUBLIC)
     assert all(op["description"] for op in ops.values())
     assert ops["eye"]["signature"] == "eye(n, dtype='float32')"
     info = server.client.get("/v1/info").json()

@@ -60,7 +60,7 @@ class _Product:
         packs_b = self.b.strides[-1] != 1 or scattered
         self.packed = frame.scratch(panel_bytes * self.block_panels) if packs_b else None
         self.b_bytes = self.depth * self.columns * itemsize
-        # Roots and quotients have a unit of their own, which can work while the next tile is multiplied.
+        # Roots and quotients have their own unit, which works while the next tile is multiplied.
         divides = any(one.op in ("sqrt", "divide") for one in kernel.body)
         self.defers = (
             divides

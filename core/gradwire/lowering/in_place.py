@@ -43,7 +43,7 @@ def _overwrite(kernels: list[Kernel], old: int, new: int) -> bool:
 def write_in_place(
     kernels: list[Kernel], pairs: list[tuple[int, int]], buffers: list[Buffer]
 ) -> None:
-    """`pairs` are (input, output) buffers. Where overwriting is unsafe, the output is copied back."""
+    """`pairs` are (input, output) buffers. An output that cannot overwrite is copied back."""
     copies = []
     for old, new in pairs:
         dtype, size = buffers[old]
