@@ -4,7 +4,6 @@ import io
 import math
 import posixpath
 import zipfile
-import zlib
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from gradwire.archives import ZIP_FAULTS
 from gradwire.dtypes import Array
 from gradwire.errors import ModelFileError, brief
 from gradwire.limits import Limits
@@ -60,7 +60,7 @@ class Upload:
             member = self._open(name)
             member.seek(offset)
             return member.read(size)
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        except ZIP_FAULTS as error:
             raise ModelFileError(
                 f"cannot read {brief(name)} from the zip: {error}", "zip it again, unencrypted"
             ) from None
@@ -68,7 +68,7 @@ class Upload:
     def _unzipped(self) -> bytes:
         try:
             self._archive = zipfile.ZipFile(self._file)
-        except zipfile.BadZipFile:
+        except ZIP_FAULTS:
             raise ModelFileError("the zip is damaged or cut short", "upload it again") from None
         # macOS adds a hidden twin of each file.
         found = [

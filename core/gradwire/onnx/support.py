@@ -14,7 +14,12 @@ from gradwire.networks.tabular import POST_TRANSFORMS
 OLDEST_OPSET = 9
 ZIP_MAP = f"{ML}.ZipMap"
 _REWRITTEN = ("Constant", ZIP_MAP)  # The importer leaves no node for these.
-_INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError)
+_INVALID = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def op_name(node: NodeProto) -> str:

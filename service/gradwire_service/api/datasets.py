@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from gradwire.archives import ZIP_FAULTS
 from gradwire.dtypes import Array
 from gradwire.errors import brief
 from gradwire.limits import Limits
@@ -54,7 +55,7 @@ def _format_of(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(9)
     if start.startswith(b"PK") and zipfile.is_zipfile(path):
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with contextlib.suppress(*ZIP_FAULTS), zipfile.ZipFile(path) as archive:
             if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
                 raise InvalidFile("the body is a spreadsheet's workbook", "save the sheet as CSV")
     if start.startswith((b"PK\3\4", b"PK\5\6")):

@@ -1,15 +1,14 @@
 """Reads an NPZ archive into mapped arrays. Nothing in it is unpickled."""
 
 import errno
-import lzma
 import shutil
 import zipfile
-import zlib
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
+from gradwire.archives import ZIP_FAULTS
 from gradwire.dtypes import Array
 from gradwire.errors import LimitError, brief
 from gradwire_service.problems import InvalidFile
@@ -39,21 +38,9 @@ def read_npz(path: Path, most_bytes: int) -> dict[str, Array]:
                 tensors[member.filename.removesuffix(".npy")] = np.lib.format.open_memmap(
                     unpacked, "r"
                 )
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        OverflowError,
-        TypeError,
-        SyntaxError,
-        TokenError,
-        lzma.LZMAError,
-        OSError,
-    ) as error:
+    except (*ZIP_FAULTS, TypeError, SyntaxError, TokenError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise  # The disk's fault. A bad offset or a bad bzip2 stream is the archive's.
+            raise  # The disk's fault.
         raise InvalidFile(
             f"{where} cannot be read as NumPy data: {brief(str(error), 200)}",
             "save arrays of numbers with numpy.savez",
