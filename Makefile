@@ -26,7 +26,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.serving
 
 # On a machine with an NVIDIA card.
-gpu: .venv/.installed-test .venv/.installed-gpu .venv/.installed-gpu-bench
+gpu: .venv/.installed-test+gpu+gpu-bench
 	GPU_TESTS=card $(BIN)/pytest -q -m gpu -n 4 $(ARGS)
 	$(BIN)/python -m benchmarks.gpu
 
@@ -35,6 +35,7 @@ gpu: .venv/.installed-test .venv/.installed-gpu .venv/.installed-gpu-bench
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
+# One extra, or several with + between.
 .venv/.installed-%: .venv/.installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
-	touch $@
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[$$(echo $* | tr + ,)]"
+	touch $@ $(addprefix .venv/.installed-,$(subst +, ,$*))
