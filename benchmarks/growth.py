@@ -55,9 +55,9 @@ def versions(server: Server, count: int) -> Call:
 
 CASES = {
     "numbers in a body and its reply": (body, 300_000),
-    "lines of a new program, with its gradient": (program, 300),
-    "models: store, predict, list": (models, 200),
-    "versions: train, predict, list": (versions, 500),
+    "lines of a new program, with its gradient": (program, 200),
+    "models: store, predict, list": (models, 100),
+    "versions: train, predict, list": (versions, 300),
 }
 
 
