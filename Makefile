@@ -7,7 +7,7 @@ serve: .venv/.installed
 	$(BIN)/gradwire serve $(ARGS)
 
 test: .venv/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -115,6 +115,13 @@ class _Loops:
                 inner = point.along(axis, index, lanes, active)
                 yield from self.points(axes[1:], inner, work // size * active, unroll)
 
+    def repeats_a_row(self) -> bool:
+        kernel, axis = self.kernel, self.axis
+        if axis is None or len(kernel.body) != 1 or not (source := kernel.body[0].access):
+            return False
+        steps = [access.strides[axis] for access in kernel.accesses()]
+        return kernel.size >= _WORTH_UNROLLING and 0 in source.strides and set(steps) == {1}
+
     def emit(self) -> None:
         kernel = self.kernel
         self.work = kernel.size * max(weight(kernel) // 4, 1)
@@ -125,6 +132,8 @@ class _Loops:
         else:
             # A long formula is one chain of steps. Two side by side keep the processor busy.
             unroll = 2 if 25 <= weight(kernel) <= 80 and kernel.size >= _WORTH_UNROLLING else 1
+            if self.repeats_a_row():  # Loads in a batch wait less on the stores before them.
+                unroll = _UNROLL
             for point in self.points(self.kept, Point(), self.work, unroll):
                 values = evaluate(self.frame, kernel, point)
                 for store in kernel.stores:
@@ -232,6 +241,8 @@ class _Loops:
         ):
             self.fold_row_by_row(self.axis, inner_work * size)
         else:
+            if self.repeats_a_row():  # Loads in a batch wait less on the stores before them.
+                unroll = _UNROLL
             for point in self.points(self.kept, Point(), self.work, unroll):
                 totals = _Totals(self.identities(point.lanes))
                 for inner in self.points(self.reduced, point, inner_work * point.lanes):
