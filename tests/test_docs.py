@@ -28,7 +28,7 @@ make() {{ command make --dry-run -C {shlex.quote(str(ROOT))} "$@"; }}
 
 def pages():
     listed = re.findall(r"^\| \[.*?\]\((docs/\S+\.md)\)", (ROOT / "README.md").read_text(), re.M)
-    return [ROOT / "README.md", *(ROOT / name for name in listed if (ROOT / name).exists())]
+    return [ROOT / "README.md", *(ROOT / name for name in listed)]
 
 
 def run_block(language, code, server, folder):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import select
 
 from gradwire_service.api.models import Signature, StoredModel, stored
-from gradwire_service.api.plumbing import PageSize, Worker, page
+from gradwire_service.api.plumbing import PageSize, Worker, page, page_by_name
 from gradwire_service.api.routes import Routes
 from gradwire_service.problems import InvalidField
 from gradwire_service.runtime import Call
@@ -36,10 +36,7 @@ def list_models(
     runtime: Worker, limit: PageSize = 100, after: Name | None = None
 ) -> dict[str, Any]:
     """List the models, by name."""
-    table = schema.models
-    query = (
-        select(table).where(table.c.name > (after or "")).order_by(table.c.name).limit(limit + 1)
-    )
+    query = page_by_name(schema.models, after, limit)
     with runtime.storage.reading() as connection:
         rows = connection.execute(query).all()
         found = [

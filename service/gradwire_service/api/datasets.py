@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
-from sqlalchemy import select
 
 from gradwire.archives import ZIP_FAULTS
 from gradwire.dtypes import Array
@@ -16,7 +15,14 @@ from gradwire.errors import brief
 from gradwire.limits import Limits
 from gradwire.training.objective import count_rows
 from gradwire_service.api.models import Signature
-from gradwire_service.api.plumbing import TAKES_FILE, PageSize, Worker, page, with_upload
+from gradwire_service.api.plumbing import (
+    TAKES_FILE,
+    PageSize,
+    Worker,
+    page,
+    page_by_name,
+    with_upload,
+)
 from gradwire_service.problems import InvalidFile
 from gradwire_service.runtime import Call
 from gradwire_service.store import datasets, schema
@@ -125,10 +131,7 @@ def list_datasets(
     runtime: Worker, limit: PageSize = 100, after: Name | None = None
 ) -> dict[str, Any]:
     """List the datasets, by name."""
-    table = schema.datasets
-    query = (
-        select(table).where(table.c.name > (after or "")).order_by(table.c.name).limit(limit + 1)
-    )
+    query = page_by_name(schema.datasets, after, limit)
     with runtime.storage.reading() as connection:
         found = [{"name": row.name, **row.description} for row in connection.execute(query)]
     return page("datasets", found, limit, lambda dataset: dataset["name"])

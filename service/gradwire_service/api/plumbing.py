@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from fastapi import Depends, Query, Request
+from sqlalchemy import Executable, Table, select
 
 from gradwire.errors import LimitError
 from gradwire.planning.interpreter import StopFlag
@@ -23,6 +24,11 @@ async def _runtime(request: Request) -> Runtime:
 
 Worker: TypeAlias = Annotated[Runtime, Depends(_runtime)]
 PageSize: TypeAlias = Annotated[int, Query(ge=1, le=1000)]
+
+
+def page_by_name(table: Table, after: str | None, limit: int) -> Executable:
+    """One row more than the page tells `page` that another follows."""
+    return select(table).where(table.c.name > (after or "")).order_by(table.c.name).limit(limit + 1)
 
 
 def page(
