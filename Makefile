@@ -22,6 +22,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.programs
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.cores
 	benchmarks/peers/setup.sh mosec hand_torch tesseract
 	$(BIN)/python -m benchmarks.serving
 

@@ -1,4 +1,4 @@
-"""One core for every contender, and timings taken in turns. Import this before NumPy."""
+"""The same cores for every contender, and timings taken in turns. Import this before NumPy."""
 
 import os
 import time
@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 
 for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They would slow NumPy down.
     os.environ.pop(_name, None)
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+CORES = int(os.environ.get("BENCHMARK_CORES", "1"))
+os.environ.update({f"{name}_NUM_THREADS": str(CORES) for name in ("OMP", "OPENBLAS", "MKL")})
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
 
 
 def _seconds_each(call: Callable[[], object], count: int) -> float:
+    if CORES > 1:  # The last contender's threads may still be spinning.
+        time.sleep(0.05)
     start = time.perf_counter()
     for _ in range(count):
         call()

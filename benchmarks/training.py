@@ -3,7 +3,7 @@
 Each is Adam on cross-entropy, with a fresh shuffle every epoch. Compile times are left out.
 """
 
-from benchmarks.contenders import row, timing  # noqa: I001  (first, to pin the core)
+from benchmarks.contenders import race, row  # noqa: I001  (first, to pin the core)
 
 import itertools
 from collections.abc import Callable
@@ -112,7 +112,7 @@ def compare(sizes: tuple[int, ...], batch: int) -> dict[str, float]:
     }
     losses = [run() for run in runs.values()]
     np.testing.assert_allclose(losses, losses[0], rtol=0.03)
-    return {name: time / (BATCHES * EPOCHS) for name, time in timing.race(runs).items()}
+    return {name: time / (BATCHES * EPOCHS) for name, time in race(runs).items()}
 
 
 if __name__ == "__main__":

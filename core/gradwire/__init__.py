@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gradwire.errors import GradwireError as GradwireError
 
 if TYPE_CHECKING:
+    from gradwire.cpu.team import use_cores as use_cores
     from gradwire.library import jit as jit
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gradwire.backends import open_backend
+from gradwire.cpu.team import use_cores
 from gradwire.dtypes import FLOAT64, Array, as_dtype
 from gradwire.errors import ArgumentError, Origin, brief
 from gradwire.graph import Graph, Spec, Tensor, is_tracing, located, tracing, variable
@@ -177,6 +178,7 @@ def _public_transform(transform: Function) -> Function:
 
 PUBLIC: dict[str, Function] = {
     "jit": jit,
+    "use_cores": use_cores,
     **{name: _public_op(function) for name, function in OPS.items()},
     **{name: _public_transform(function) for name, function in TRANSFORMS.items()},
 }

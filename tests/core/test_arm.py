@@ -33,7 +33,8 @@ def main_code(arrays, output_sizes, arena_bytes):
     for position, pointer in enumerate([*map(main.table, arrays), *outputs]):
         addresses.offset(position, POINTER).store(pointer)
     arena = main.call("malloc", POINTER, main.index(arena_bytes))
-    status = main.call("entry", I32, addresses, arena, main.table(b"\0"))
+    no_team = main.constant(POINTER, 0)
+    status = main.call("entry", I32, addresses, arena, main.table(b"\0"), no_team)
     for pointer, size in zip(outputs, output_sizes, strict=True):
         main.call("write", I64, main.constant(I32, 1), pointer, main.index(size))
     main.finish(status)

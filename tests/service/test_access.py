@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from gradwire_service.settings import usable_cores
+from gradwire.cores import usable_cores
 from tests.servers import COMMAND, ENVIRONMENT, serving
 from tests.service.networks import counter
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire.cpu import team
 from gradwire.cpu.backend import ObjectCode
 from gradwire.dtypes import UINT8, Array
 from gradwire.graph import Spec
@@ -22,7 +23,10 @@ from gradwire.native.target import host
 from gradwire.native.values import I32, I64, POINTER, Value
 
 # A plan's table holds these words, then for each input and output its dtype, bytes, rank and sizes.
-_FIELDS = ("entry", "arena", "inputs", "bound", "outputs", "slow", "ndarray", "bytes", "new", "own")
+_FIELDS = (
+    *("entry", "team", "arena", "inputs", "bound", "outputs", "slow"),
+    *("ndarray", "bytes", "new", "own"),
+)
 _KEPT_ARENA_BYTES = 256 << 20
 _WORTH_ALIGNING_BYTES = 4096
 _WRITEABLE_C_ARRAY = 0x0501
@@ -114,7 +118,7 @@ class _Emitter:
                 base.set(
                     self.new_array(self.field("bytes", True), one, padded, self.null, [results])
                 )
-                data.set(_aligned(objects.array_data(base.get())))
+                data.set(objects.array_data(base.get()).aligned(ALIGNMENT))
             array = self.new_array(dtype, rank, shape, data.get(), [results, base.get()])
             with function.when(base.get().ne(self.null)):
                 function.call(self.field("own", True), I32, array, base.get())
@@ -139,9 +143,13 @@ class _Emitter:
             capacity.set(self.field("arena"))
             self.fail_if(arena.get().eq(self.null), [results])
         with objects.gil_released(self.field("slow").ne(0)):
-            status = function.call(
-                self.field("entry", True), I32, addresses, _aligned(arena.get()), stop
+            given_to_plan = (
+                addresses,
+                arena.get().aligned(ALIGNMENT),
+                stop,
+                self.field("team", True),
             )
+            status = function.call(self.field("entry", True), I32, *given_to_plan)
         with function.when(
             kept.load(POINTER).eq(self.null) & (capacity.get() <= _KEPT_ARENA_BYTES)
         ):
@@ -157,8 +165,8 @@ class _Emitter:
         return function
 
 
-def _aligned(pointer: Value) -> Value:
-    return pointer.offset(-pointer.view(I64) & ALIGNMENT - 1)
+def _entry_and_team(library: Library, code: ObjectCode) -> list[int]:
+    return [library.address("entry"), team.address() if code.shares else 0]
 
 
 def _repeat(module: Module) -> Function:
@@ -167,10 +175,11 @@ def _repeat(module: Module) -> Function:
     entry, arrays, strides, count, arena, stop = (
         objects.item(function.parameters[1], n) for n in range(6)
     )
-    entry, count = objects.array_data(entry).load(POINTER), objects.integer(count)
+    entry, helpers = (objects.item(objects.array_data(entry), n) for n in range(2))
+    count = objects.integer(count)
     width, strides = objects.array_shape(strides).load(I64), objects.array_data(strides)
     arena, stop = (
-        _aligned(objects.array_data(arena)),
+        objects.array_data(arena).aligned(ALIGNMENT),
         function.call("PyByteArray_AsString", POINTER, stop),
     )
     addresses, done = function.value(f"alloca ptr, {width}", POINTER), Variable(function.index(0))
@@ -180,7 +189,7 @@ def _repeat(module: Module) -> Function:
         )
     with objects.gil_released(count > 0), function.forever() as loop:
         loop.exit_if(done.get().eq(count))
-        loop.exit_if(function.call(entry, I32, addresses, arena, stop).ne(0))
+        loop.exit_if(function.call(entry, I32, addresses, arena, stop, helpers).ne(0))
         done.set(done.get() + 1)
         with function.loop(width) as at:
             address = addresses.offset(at, I64)
@@ -224,7 +233,7 @@ def load(
     """
     library = Library(code.code)
     words = [
-        library.address("entry"),
+        *_entry_and_team(library, code),
         code.arena_bytes + ALIGNMENT,
         len(inputs),
         len(bound),
@@ -242,7 +251,7 @@ class Loop:
     def __init__(self, code: ObjectCode, bound: Sequence[Array]) -> None:
         library = Library(code.code)
         self._bound, self._arena_bytes = bound, code.arena_bytes + ALIGNMENT
-        self._entry = np.array(library.address("entry"), np.int64)
+        self._entry = np.array(_entry_and_team(library, code), np.int64)
         self._repeat = builtin(_library(), "repeat", library)
 
     def __call__(

@@ -1,7 +1,9 @@
 """The function that a kernel is printed into: its buffers, its loops and its vector accesses."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gradwire.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from gradwire.lowering.kernels import NO_BUFFER, Access, Buffer, Kernel
@@ -12,6 +14,7 @@ from gradwire.native.values import BIT, F32, F64, I32, I64, POINTER, U8, U16, In
 # float16 is only moved and converted, so it travels as its bits.
 TYPES = {BOOL: BIT, UINT8: U8, INT32: I32, INT64: I64, FLOAT16: U16, FLOAT32: F32, FLOAT64: F64}
 LARGEST_SHUFFLED_STRIDE = 4
+ENOUGH_PARTS = 16
 _POLLED_WORK = 1 << 21
 
 
@@ -22,6 +25,16 @@ def stored_type(dtype: DType) -> Type:
 def poll(stop: Value) -> None:
     """Return 1 if the stop flag is set."""
     stop.function.finish_if(stop.function.value(f"load volatile i8, {stop}", U8).ne(0), 1)
+
+
+class Share(NamedTuple):
+    """The indices of a loop that one call does."""
+
+    low: Value
+    high: Value
+
+    def holds(self, index: int) -> Value:
+        return (self.low <= index) & (self.high > index)
 
 
 @dataclass(frozen=True)
@@ -44,24 +57,45 @@ class Point:
 
 
 class Frame:
-    def __init__(self, module: Module, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
+    """If `may_share`, the printer may cut one loop into parts, of which a call does only some."""
+
+    def __init__(
+        self, module: Module, kernel: Kernel, buffers: Sequence[Buffer], may_share: bool
+    ) -> None:
         numbers = (access.buffer for access in kernel.accesses() if access.buffer != NO_BUFFER)
         self.parameters = list(dict.fromkeys(numbers))
-        types = [I64, POINTER, POINTER] + [POINTER] * len(self.parameters)
+        types = [I64] * 3 + [POINTER] * (2 + len(self.parameters))
         self.function = Function(module, types, I32, disjoint=True)
-        self._turn, self._stop, self._scratch, *pointers = self.function.parameters
+        self._turn, self._first, self._end = self.function.parameters[:3]
+        self._stop, self._scratch, *pointers = self.function.parameters[3:]
         self._buffers = {
             number: (pointer, buffers[number].dtype)
             for number, pointer in zip(self.parameters, pointers, strict=True)
         }
         self._sizes = {number: buffers[number].size for number in self.parameters}
         self.target = module.target
-        self.scratch_bytes = 0
+        self.scratch_bytes, self.may_share, self.parts = 0, may_share, 1
         self.fault = Variable(self.function.constant(BIT, 0))
 
-    def finish(self) -> str:
+    def finish(self) -> None:
         self.function.finish(self.fault.get().to(I32))
-        return self.function.module.define(self.function)
+        self._name = self.function.module.define(self.function)
+
+    def call(
+        self, turn: Index, first: Index, end: Index, stop: Value, own: Value, buffers: list[Value]
+    ) -> None:
+        """Print a call of the finished kernel. The caller returns at once after a fault."""
+        caller = stop.function
+        numbers = map(caller.index, (turn, first, end))
+        status = caller.call(self._name, I32, *numbers, stop, own, *buffers)
+        caller.finish_if(status.ne(0), status)
+
+    def share(self, total: int, grain: int) -> Share | None:
+        """Cut `total` indices into parts of `grain`, and give those that this call is to do."""
+        if not self.may_share or total <= grain:
+            return None
+        self.may_share, self.parts = False, -(-total // grain)
+        return Share(self._first * grain, (self._end * grain).at_most(total))
 
     def dtype(self, access: Access) -> DType:
         return self._buffers[access.buffer][1]
@@ -77,23 +111,27 @@ class Frame:
         return self._scratch.offset(start)
 
     def blocks(
-        self, total: int, size: int, work: int = 0, start: int = 0
+        self, total: int, size: int, work: int = 0, start: int = 0, share: Share | None = None
     ) -> Iterator[tuple[Index, int]]:
         """Loop from `start` to `total` in blocks, giving each one's start and length.
 
         The caller's loop body is printed once for the whole blocks and once for the rest. A loop
-        with much `work` under it watches the stop flag.
+        with much `work` under it watches the stop flag. A `share` must begin where a block does.
         """
         end = total - (total - start) % size
-        if end - start == size:
+        if end - start == size and not share:
             yield start, size
         elif end > start:
-            with self.function.loop(end, size, start) as index:
+            low, high = (
+                (share.low.at_least(start), share.high.at_most(end)) if share else (start, end)
+            )
+            with self.function.loop(high, size, low) as index:
                 if work > _POLLED_WORK:
                     poll(self._stop)
                 yield index, size
         if end < total:
-            yield end, total - end
+            with self.function.when(share.holds(end)) if share else nullcontext():
+                yield end, total - end
 
     def position(self, access: Access, point: Point) -> Index:
         terms = [

@@ -98,6 +98,16 @@ def weight(kernel: Kernel) -> int:
     return sum(25 if one.op in heavy else one.op != "constant" for one in kernel.body)
 
 
+def seconds(kernel: Kernel) -> float:
+    """About how long a fast core takes. It decides what is shared, and never changes a result."""
+    itemsize = max(one.dtype.itemsize for one in kernel.body)
+    streams = sum(all(access.strides) for access in kernel.accesses())
+    steps: float = max(weight(kernel), 5 * streams) + 3 * bool(kernel.axes)
+    if product := kernel.product:
+        steps += product.depth * (1 + 6 / kernel.shape[-2]) * max(16 / kernel.shape[-1], 1)
+    return kernel.size * steps * itemsize * 2e-12
+
+
 def _instruction(
     frame: Frame, body: Sequence[Instruction], one: Instruction, args: list[Value], point: Point
 ) -> Value:

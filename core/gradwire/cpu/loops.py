@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradwire.cpu.accumulators import State, accumulator_for
-from gradwire.cpu.frame import LARGEST_SHUFFLED_STRIDE, Frame, Point, stored_type
+from gradwire.cpu.frame import (
+    ENOUGH_PARTS,
+    LARGEST_SHUFFLED_STRIDE,
+    Frame,
+    Point,
+    Share,
+    stored_type,
+)
 from gradwire.cpu.instructions import evaluate, interleaved, weight
 from gradwire.dtypes import BOOL
 from gradwire.lowering.kernels import NO_BUFFER, SCANS, Access, Kernel, Store
@@ -13,6 +20,7 @@ from gradwire.native.values import BIT, U8, Index, Value
 
 _UNROLL = 4  # Independent accumulators, to hide the latency of combining.
 _WORTH_UNROLLING = 1024
+_SHARED_RUN = 256  # Elements: a whole number of unrolled vectors of any type.
 _MOST_COLUMNS_IN_MEMORY = 1 << 16
 
 
@@ -57,6 +65,19 @@ class _Loops:
         order = sorted(range(len(kernel.shape)), key=distance)
         self.kept = [axis for axis in order if axis not in kernel.axes]
         self.reduced = [axis for axis in order if axis in kernel.axes]
+        self.shares: dict[int, Share | None] = {}
+
+    def share_a_loop(self, tiled: int | None) -> None:
+        """Cut the outermost loop that is long enough, of those that never write a place twice."""
+        shape = self.kernel.shape
+        grains = {
+            axis: _SHARED_RUN if axis == self.axis else self.lanes if axis == tiled else 1
+            for axis in self.kept
+            if all(store.access.strides[axis] for store in self.kernel.stores)
+        }
+        if grains:
+            axis = max(grains, key=lambda one: min(shape[one] // grains[one], ENOUGH_PARTS))
+            self.shares[axis] = self.frame.share(shape[axis], grains[axis])
 
     def lanes_along(self, axis: int | None) -> int:
         size = 1 if axis is None else self.kernel.shape[axis]
@@ -104,14 +125,15 @@ class _Loops:
             yield point
             return
         axis, size = axes[0], self.kernel.shape[axes[0]]
+        share = self.shares.get(axis)
         if axis != self.axis:
-            for index, _ in self.frame.blocks(size, 1, work):
+            for index, _ in self.frame.blocks(size, 1, work, share=share):
                 yield from self.points(axes[1:], point.at(axis, index), work // size, unroll)
             return
         wide = self.lanes * unroll
         unrolled = size - size % wide if unroll > 1 else 0
         for start, stop, lanes in ((0, unrolled, wide), (unrolled, size, self.lanes)):
-            for index, active in self.frame.blocks(stop, lanes, work, start):
+            for index, active in self.frame.blocks(stop, lanes, work, start, share):
                 inner = point.along(axis, index, lanes, active)
                 yield from self.points(axes[1:], inner, work // size * active, unroll)
 
@@ -125,9 +147,11 @@ class _Loops:
     def emit(self) -> None:
         kernel = self.kernel
         self.work = kernel.size * max(weight(kernel) // 4, 1)
+        found = None if self.axis is None else _transposable(kernel, self.axis)
+        self.share_a_loop(found[0] if found else None)
         if self.folds:
             self.emit_folds()
-        elif self.axis is not None and (found := _transposable(kernel, self.axis)):
+        elif self.axis is not None and found:
             self.emit_transposing(self.axis, *found)
         else:
             # A long formula is one chain of steps. Two side by side keep the processor busy.
@@ -153,9 +177,14 @@ class _Loops:
         """Work in square tiles, which are turned in registers."""
         frame, shape, lanes = self.frame, self.kernel.shape, self.lanes
         outer = [one for one in self.kept if one not in (axis, other)]
+        down, across, work = (
+            self.shares.get(other),
+            self.shares.get(axis),
+            shape[axis] * shape[other],
+        )
         for point in self.points(outer, Point(), self.work):
-            for row, rows in frame.blocks(shape[other], lanes, shape[axis] * shape[other]):
-                for column, columns in frame.blocks(shape[axis], lanes):
+            for row, rows in frame.blocks(shape[other], lanes, work, share=down):
+                for column, columns in frame.blocks(shape[axis], lanes, share=across):
                     sources = [
                         point.at(axis, column + min(n, columns - 1)).along(other, row, lanes, rows)
                         for n in range(lanes)

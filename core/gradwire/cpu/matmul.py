@@ -3,9 +3,10 @@
 import functools
 import operator
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from gradwire.cpu.epilogue import Tile
-from gradwire.cpu.frame import TYPES, Frame, Point
+from gradwire.cpu.frame import ENOUGH_PARTS, TYPES, Frame, Point, Share
 from gradwire.cpu.loops import emit_loops
 from gradwire.dtypes import DType
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
@@ -16,6 +17,7 @@ from gradwire.native.values import Index, Value
 _PACKED_BYTES = 256 << 10  # Of the right operand at a time; it should stay in L2.
 _L1_BYTES = 32 << 10
 _MOST_ROWS = 12
+_TILES_FOR_A_PACKING = 16
 _LINE_BYTES = 64
 
 
@@ -70,6 +72,27 @@ class _Product:
         )
         self.partial = frame.scratch(self.rows * self.width * itemsize) if is_split else None
 
+        # Walking down the columns of a large transposed operand would miss the cache at every step.
+        far = abs(self.a.step) * itemsize * self.block_depth > 8 * _L1_BYTES and self.a.step != 1
+        turns_a = far and self.columns > self.width
+        self.turned = frame.scratch(self.rows * self.depth * itemsize) if turns_a else None
+        self.shares = self.share_a_loop()
+
+    def share_a_loop(self) -> dict[int, Share | None]:
+        """Cut the longest loop. Each share of the rows packs all of `b`, so it needs many rows."""
+        shape = self.kernel.shape
+        rows, columns = len(shape) - 2, len(shape) - 1
+        grains = dict.fromkeys(range(rows), 1)
+        row_grain = self.tile_rows * (_TILES_FOR_A_PACKING if self.packed else 1)
+        both = [(rows, row_grain), (columns, self.width)]
+        grains.update(both[::-1] if self.columns >= self.rows or self.packed else both)
+        if self.turned:
+            del grains[columns]
+        axis = max(grains, key=lambda one: min(shape[one] / grains[one], ENOUGH_PARTS))
+        share = self.frame.share(shape[axis], grains[axis])
+        self.frame.may_share = False  # The copies in here are whole.
+        return {axis - len(shape): share}
+
     def matrix(self, pointer: Value, strides: tuple[int, int]) -> Access:
         return Access(self.frame.buffer_at(pointer, self.dtype), 0, strides)
 
@@ -89,31 +112,31 @@ class _Product:
         if axis == len(shape) - 2:
             yield point
             return
-        for index, _ in self.frame.blocks(shape[axis], 1, self.kernel.size * self.depth):
+        work, share = self.kernel.size * self.depth, self.shares.get(axis - len(shape))
+        for index, _ in self.frame.blocks(shape[axis], 1, work, share=share):
             yield from self.batches(axis + 1, point.at(axis, index))
 
     def emit(self) -> None:
-        frame, itemsize = self.frame, self.dtype.itemsize
-        # Walking down the columns of a large transposed operand would miss the cache at every step.
-        far = abs(self.a.step) * itemsize * self.block_depth > 8 * _L1_BYTES and self.a.step != 1
-        turned = (
-            frame.scratch(self.rows * self.depth * itemsize)
-            if far and self.columns > self.width
-            else None
-        )
+        frame, turned, share = self.frame, self.turned, self.shares.get(-1)
         for point in self.batches(0, Point()):
             a = self.matrix(frame.address(self.a, point), (self.a.strides[-2], self.a.step))
             b = self.matrix(frame.address(self.b, point), (self.b.step, self.b.strides[-1]))
             if turned:
-                self.copy(a, a := self.matrix(turned, (self.depth, 1)), (self.rows, self.depth))
+                source, a = a, self.matrix(turned, (self.depth, 1))
+                group = self.tile_rows * _TILES_FOR_A_PACKING if self.packed else self.tile_rows
+                rows = self.shares.get(-2)
+                for row, count in frame.blocks(self.rows, group if rows else self.rows, share=rows):
+                    self.copy(self.part(source, row, 0), self.part(a, row, 0), (count, self.depth))
             whole = self.columns - self.columns % self.width
             if whole:
                 block = self.width * self.block_panels
-                with self.function.loop(whole, block) as start:
-                    stop = (start + block).at_most(whole)
+                low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
+                with self.function.loop(high, block, low) as start:
+                    stop = (start + block).at_most(high)
                     self.emit_columns(point, a, b, start, stop, self.width)
             if whole < self.columns:
-                self.emit_columns(point, a, b, whole, self.columns, self.columns - whole)
+                with self.function.when(share.holds(whole)) if share else nullcontext():
+                    self.emit_columns(point, a, b, whole, self.columns, self.columns - whole)
 
     def panels(self, start: Index, stop: Index) -> Iterator[Index]:
         if self.block_panels == 1 or isinstance(start, int):
@@ -172,7 +195,7 @@ class _Product:
                     self.partial,
                     self.defers and low == 0,
                 )
-                for row, _ in frame.blocks(high, rows, work, low):
+                for row, _ in frame.blocks(high, rows, work, low, self.shares.get(-2)):
                     for column in self.panels(start, stop):
                         operands = self.part(a, row, first), panel(first, column)
                         totals = self.multiply(*operands, depth, tile, ahead(first, row, column))

@@ -54,7 +54,7 @@ def compile_schedule(schedule: Schedule, architecture: str) -> DeviceCode:
 
     names: dict[str, str] = {}  # By their text, so that equal layers share their kernels.
     calls: list[Launch | Gemm] = []
-    for (kernel,), _ in schedule.stages:
+    for (kernel,), *_ in schedule.stages:
         top = schedule.arena_bytes
         for part in expand_product(kernel, scratch) if kernel.product else [kernel]:
             if isinstance(part, Gemm):

@@ -98,6 +98,7 @@ class Stage(NamedTuple):
 
     kernels: Sequence[Kernel]
     turns: int = 1
+    private: frozenset[int] = frozenset()  # Buffers that hold nothing from one turn to the next.
 
 
 @dataclass

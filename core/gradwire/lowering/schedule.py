@@ -2,10 +2,14 @@
 
 import bisect
 
+import numpy as np
+
+from gradwire.dtypes import Array
 from gradwire.graph import Graph
 from gradwire.lowering.in_place import write_in_place
 from gradwire.lowering.kernels import Schedule, Stage
 from gradwire.lowering.merge import merge
+from gradwire.lowering.pieces import cut_reductions
 from gradwire.lowering.staging import stage
 from gradwire.lowering.translate import Translation
 
@@ -16,6 +20,13 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def aligned_copy(array: Array) -> Array:
+    space = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
 def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     """The first `carried` outputs are written over the first inputs, and are not arguments."""
     translation = Translation(graph)
@@ -24,7 +35,10 @@ def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     kernels = merge(translation.kernels, outputs)
     write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
     arguments = inputs + outputs[carried:]
-    stages = stage(kernels, arguments, buffers) if staged else [Stage([one]) for one in kernels]
+    if staged:
+        stages = stage(cut_reductions(kernels, buffers), arguments, buffers)
+    else:
+        stages = [Stage([one]) for one in kernels]
     schedule = Schedule(buffers, arguments, stages)
     _plan_arena(schedule)
     return schedule

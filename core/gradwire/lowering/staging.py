@@ -102,7 +102,7 @@ def _staged(kernels: list[Kernel], private: set[int], buffers: list[Buffer]) -> 
     for number in private:
         buffers[number] = buffers[number]._replace(size=buffers[number].size // rows * per_turn)
     turns, rest = divmod(rows, per_turn)
-    stages = [Stage([cut(kernel, 0, per_turn) for kernel in kernels], turns)]
+    stages = [Stage([cut(kernel, 0, per_turn) for kernel in kernels], turns, frozenset(private))]
     if rest:
         stages.append(Stage([cut(kernel, rows - rest, rest) for kernel in kernels]))
     return stages

@@ -204,6 +204,21 @@ class Value:
             index = self.function.constant(I64, index)
         return self.derive(f"getelementptr {type.name}, {self}, {index}", POINTER, index.lanes)
 
+    def aligned(self, size: int) -> Value:
+        return self.offset(-self.view(I64) & size - 1)
+
+    def atomic_load(self, type: Type) -> Value:
+        return self.derive(f"load atomic {type.name}, {self} acquire, align 8", type)
+
+    def atomic(self, op: str, operand: Index) -> Value:
+        """Change a word that other threads use, and give what it held."""
+        return self.derive(f"atomicrmw {op} {self}, {self.function.index(operand)} seq_cst", I64)
+
+    def replaces(self, old: int, new: int) -> Value:
+        """Write `new` to a word if it holds `old`, in one step, and tell whether it did."""
+        pair = self.derive(f"cmpxchg {self}, i64 {old}, i64 {new} seq_cst seq_cst")
+        return self.derive(f"extractvalue {{i64, i1}} {pair.ref}, 1", BIT)
+
     def load(self, type: Type, lanes: int = 1, mask: Value | None = None) -> Value:
         """A vector of pointers gathers. Lanes that `mask` leaves out are not read, and hold 1."""
         if self.lanes == 1 and mask is None:

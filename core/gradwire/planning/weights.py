@@ -18,7 +18,7 @@ from gradwire.graph import (
     tracing,
     variable,
 )
-from gradwire.lowering.schedule import ALIGNMENT
+from gradwire.lowering.schedule import aligned_copy
 from gradwire.ops.products import MATMUL
 from gradwire.planning.interpreter import Interpreter
 from gradwire.primitives.movement import BROADCAST, EMBED, permute, reshape
@@ -39,13 +39,6 @@ def fingerprints(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[by
         described = (node.primitive, node.spec, content, [found[x] for x in node.args])
         found[node] = hashlib.blake2b(repr(described).encode(), digest_size=16).digest()
     return [found[y] for y in outputs]
-
-
-def aligned_copy(array: Array) -> Array:
-    space = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % ALIGNMENT)
-    copy[...] = array
-    return copy
 
 
 class Preparation:
