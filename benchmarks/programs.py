@@ -76,7 +76,7 @@ def drawn(seed: int, count: int) -> Iterator[Program]:
 
     def sizes(*most: int, total: float = 4e6) -> tuple[int, ...]:
         while True:
-            found = tuple(round(2 * (n / 2) ** rng.random()) for n in most)
+            found = tuple(round(2 * (n / 2) ** rng.random() ** 0.6) for n in most)
             if math.prod(found) <= total:
                 return found
 

@@ -47,6 +47,8 @@ def test_random_programs_agree(seed):
         (25, 17, 83),
         (50, 2100, 70),
         (90, 300, 700),
+        (31, 1001, 1100),
+        (131, 1101, 130),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
@@ -61,6 +63,27 @@ def test_products_of_any_size_and_layout(target, sizes, dtype):
     expected = np.maximum(a.astype(float) @ b + bias, 0).astype(dtype)
     for actual in compiled(all_layouts, a, a.mT.copy(), b, b.T.copy(), bias, target=target):
         assert_agree(actual, expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_of_any_shape_read_their_patches_in_place(seed):
+    rng = np.random.default_rng(seed)
+    rank, group, ins, outs = map(int, map(rng.choice, ([1, 2], [1, 1, 2], [3, 17, 400], [5, 70])))
+    taps, sizes = rng.integers(2, 4, rank).tolist(), rng.integers(8, 14, rank).tolist()
+    options = {name: rng.integers(1, 3, rank).tolist() for name in ("strides", "dilations")}
+    options |= {"pads": rng.integers(0, 3, 2 * rank).tolist(), "group": group}
+    arrays = normal((seed % 3 + 1, ins * group, *sizes), (outs * group, ins, *taps))
+
+    def function(x, w):
+        y, pull = gw.conv(x, w, **options), gw.grad(lambda w: gw.sum(gw.conv(x, w, **options) ** 2))
+        return y, pull(w)
+
+    check_compiled(function, *arrays, target=[*TARGETS.values()][seed % len(TARGETS)])
+
+
+def test_a_convolution_keeps_one_padded_copy_of_its_images():
+    x, w = normal((2, 16, 30, 30), (4, 16, 5, 5))
+    assert schedule_of(lambda x, w: gw.conv(x, w, pads=2), x, w).arena_bytes < 2 * x.nbytes
 
 
 @each_target

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from gradwire.cpu.frame import Frame, poll
 from gradwire.cpu.instructions import ELEMENTWISE, seconds
 from gradwire.cpu.loops import emit_loops
-from gradwire.cpu.matmul import emit_product, tile_width
+from gradwire.cpu.matmul import emit_product
 from gradwire.cpu.team_code import TASK, offer
+from gradwire.cpu.tiling import tile_width
 from gradwire.dtypes import FLOAT16, FLOAT32
 from gradwire.graph import Tensor
 from gradwire.lowering.kernels import Kernel, Schedule, Stage

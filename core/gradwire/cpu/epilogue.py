@@ -12,10 +12,7 @@ _MOST_INLINED = 200  # Instructions for a whole tile; a longer epilogue becomes 
 
 
 class Tile:
-    """`partial` holds the sums so far, where the depth is taken in several blocks.
-
-    A tile that `defers` is finished a row at a time, while the next one is multiplied.
-    """
+    """A tile that `defers` is finished a row at a time, while the next one is multiplied."""
 
     def __init__(
         self,
@@ -24,7 +21,6 @@ class Tile:
         batch: Point,
         shape: tuple[int, int],
         lanes: int,
-        partial: Value | None,
         defers: bool,
     ) -> None:
         assert kernel.product
@@ -38,7 +34,7 @@ class Tile:
         self.vectors = [
             (at, min(lanes, self._columns - at)) for at in range(0, self._columns, lanes)
         ]
-        self.defers, self._lanes, self._partial = defers, lanes, partial
+        self.defers, self.lanes = defers, lanes
         self._type, self._depth = TYPES[kernel.product.dtype], kernel.product.depth
         self._width = len(self.vectors) * lanes
         self._spilled = self._function.array(self._type, self.rows * self._width)
@@ -48,14 +44,14 @@ class Tile:
 
     def _evaluate(self, row: Index, column: Index, active: int, total: Value) -> None:
         rank = len(self._kernel.shape)
-        here = self._batch.at(rank - 2, row).along(rank - 1, column, self._lanes, active)
+        here = self._batch.at(rank - 2, row).along(rank - 1, column, self.lanes, active)
         evaluate(self._frame, self._kernel, here, {None: total if active > 1 else total.lane(0)})
 
     def _finish_row(self, totals: Value, line: Index, row: Index, column: Index) -> None:
         for at, active in (
-            self.vectors if self.defers else self._frame.blocks(self._columns, self._lanes)
+            self.vectors if self.defers else self._frame.blocks(self._columns, self.lanes)
         ):
-            total = totals.offset(line * self._width + at, self._type).load(self._type, self._lanes)
+            total = totals.offset(line * self._width + at, self._type).load(self._type, self.lanes)
             self._evaluate(row + line, column + at, active, total)
 
     def finish_earlier_row(self, line: Index) -> None:
@@ -69,27 +65,34 @@ class Tile:
             self.finish_earlier_row(line)
 
     def finish(
-        self, totals: Sequence[Sequence[Value]], row: Index, column: Index, first: Index, depth: int
+        self,
+        totals: Sequence[Sequence[Value]],
+        row: Index,
+        column: Index,
+        partial: Value | None,
+        first: Index,
+        depth: Index,
     ) -> None:
-        """`totals` are the sums over `depth` steps from `first`."""
+        """`totals` are the sums over `depth` steps from `first`.
+
+        `partial` holds the sums so far, where the depth is taken in several blocks.
+        """
         function = self._function
         each = [
             (line, at, active, total)
             for line, some in enumerate(totals)
             for (at, active), total in zip(self.vectors, some, strict=True)
         ]
-        if not (self._partial or self.defers) and weight(self._kernel) * len(each) <= _MOST_INLINED:
+        if not (partial or self.defers) and weight(self._kernel) * len(each) <= _MOST_INLINED:
             for line, at, active, total in each:
                 self._evaluate(row + line, column + at, active, total)
             return
-        memory = (
-            self._partial.offset(row * self._width, self._type) if self._partial else self._spilled
-        )
+        memory = partial or self._spilled
         for line, at, _, total in each:
             place = memory.offset(line * self._width + at, self._type)
-            if self._partial:
+            if partial:
                 total = (
-                    function.index(first).eq(0).choose(0, place.load(self._type, self._lanes))
+                    function.index(first).eq(0).choose(0, place.load(self._type, self.lanes))
                     + total
                 )
             place.store(total)

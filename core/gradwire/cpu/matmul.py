@@ -1,97 +1,66 @@
 """Prints a product: register tiles of rows by vectors, with the kernel's body as their epilogue."""
 
 import functools
-import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from gradwire.cpu.epilogue import Tile
-from gradwire.cpu.frame import ENOUGH_PARTS, TYPES, Frame, Point, Share
+from gradwire.cpu.frame import ENOUGH_PARTS, LINE_BYTES, TYPES, Frame, Point, Share
 from gradwire.cpu.loops import emit_loops
-from gradwire.dtypes import DType
+from gradwire.cpu.multiply import Sums
+from gradwire.cpu.tiling import L2_BLOCK_BYTES, Band, Tiling
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
-from gradwire.native.builder import Variable
-from gradwire.native.target import Target
-from gradwire.native.values import Index, Value
+from gradwire.native.values import I64, U64, Index, Value
 
-_PACKED_BYTES = 256 << 10  # Of the right operand at a time; it should stay in L2.
-_L1_BYTES = 32 << 10
-_MOST_ROWS = 12
 _TILES_FOR_A_PACKING = 16
-_LINE_BYTES = 64
 
 
-def tile_width(
-    columns: int, dtype: DType, target: Target, few_rows: bool = False
-) -> tuple[int, int]:
-    """Give the lanes of a vector and the vectors across a tile."""
-    lanes = min(target.vector_bytes // max(dtype.itemsize, 4), 1 << (columns - 1).bit_length())
-    most, needed = target.vector_registers // (4 if few_rows else 8), -(-columns // lanes)
-    return lanes, _even_share(needed, most) if needed <= 3 * most else most
+class _Block(NamedTuple):
+    """The panels from `start` to `stop`, of `width` columns each, over some of the depth."""
 
-
-def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal parts, none above `most`."""
-    return -(-total // -(-total // most))
+    batch: Point
+    a: Access
+    b: Access
+    start: Index
+    stop: Index
+    width: int
+    first: Index = 0
+    depth: Index = 0
 
 
 class _Product:
-    """Here both operands have two axes: `a` is rows by depth, and `b` is depth by columns."""
-
     def __init__(self, frame: Frame, kernel: Kernel) -> None:
         assert kernel.product
         self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self.a, self.b, self.depth, self.dtype, self.given_panel = kernel.product
-        self.type, itemsize = TYPES[self.dtype], self.dtype.itemsize
+        self.a, self.b, self.depth, self.dtype, self.given_panel, self.view = kernel.product
+        self.type, self.tiling = TYPES[self.dtype], Tiling(kernel, frame.target)
         self.rows, self.columns = kernel.shape[-2:]
-        few_rows = self.rows <= 2 and not self.given_panel
-        self.lanes, vectors = tile_width(self.columns, self.dtype, frame.target, few_rows)
-        self.width = vectors * self.lanes
-        # Totals fill the registers, so that each load feeds many multiplications.
-        most_rows = min((frame.target.vector_registers - vectors - 2) // vectors, _MOST_ROWS)
-        self.tile_rows = _even_share(self.rows, most_rows)
+        tiling = self.tiling
 
-        self.block_depth = _even_share(
-            self.depth, min(_PACKED_BYTES // (self.width * itemsize), 1024)
-        )
-        panel_bytes = self.block_depth * self.width * itemsize
-        is_split, panels = self.block_depth < self.depth, -(-self.columns // self.width)
-        self.block_panels = 1 if is_split else min(max(_PACKED_BYTES // panel_bytes, 1), panels)
-        span = self.block_depth * abs(self.b.step) * itemsize
-        scattered = self.rows > self.tile_rows and span > _L1_BYTES and self.b.step > self.width
-        packs_b = self.b.strides[-1] != 1 or scattered
-        self.packed = frame.scratch(panel_bytes * self.block_panels) if packs_b else None
-        self.b_bytes = self.depth * self.columns * itemsize
-        # Roots and quotients have their own unit, which works while the next tile is multiplied.
-        divides = any(one.op in ("sqrt", "divide") for one in kernel.body)
-        self.defers = (
-            divides
-            and not is_split
-            and self.rows > self.tile_rows
-            and self.depth >= 2 * self.tile_rows
-        )
-        self.partial = frame.scratch(self.rows * self.width * itemsize) if is_split else None
+        def scratch(is_needed: bool, size: int) -> Value | None:
+            return frame.scratch(size * self.dtype.itemsize) if is_needed else None
 
-        # Walking down the columns of a large transposed operand would miss the cache at every step.
-        far = abs(self.a.step) * itemsize * self.block_depth > 8 * _L1_BYTES and self.a.step != 1
-        turns_a = far and self.columns > self.width
-        self.turned = frame.scratch(self.rows * self.depth * itemsize) if turns_a else None
+        block_width = tiling.width * tiling.block_panels
+        packed_width = tiling.width if tiling.streams_b else block_width
+        self.packed = scratch(tiling.packs_b, tiling.block_depth * packed_width)
+        self.partial = scratch(tiling.is_split, self.rows * block_width)
+        self.turned = scratch(tiling.turns_a, self.rows * self.depth)
+        # Each share of the rows packs all of `b`, so it needs many rows.
+        self.row_grain = tiling.height * (_TILES_FOR_A_PACKING if self.packed else 1)
         self.shares = self.share_a_loop()
 
     def share_a_loop(self) -> dict[int, Share | None]:
-        """Cut the longest loop. Each share of the rows packs all of `b`, so it needs many rows."""
-        shape = self.kernel.shape
-        rows, columns = len(shape) - 2, len(shape) - 1
-        grains = dict.fromkeys(range(rows), 1)
-        row_grain = self.tile_rows * (_TILES_FOR_A_PACKING if self.packed else 1)
-        both = [(rows, row_grain), (columns, self.width)]
-        grains.update(both[::-1] if self.columns >= self.rows or self.packed else both)
-        if self.turned:
-            del grains[columns]
-        axis = max(grains, key=lambda one: min(shape[one] / grains[one], ENOUGH_PARTS))
-        share = self.frame.share(shape[axis], grains[axis])
+        """Cut the longest loop, and give it by its axis, counted from the end."""
+        shape, tiling = self.kernel.shape, self.tiling
+        rows = {} if tiling.streams_b or tiling.is_uneven else {-2: self.row_grain}
+        columns = {} if self.turned else {-1: tiling.width}
+        grains = dict.fromkeys(range(-len(shape), -2), 1)
+        grains |= columns | rows if self.columns >= self.rows or self.packed else rows | columns
+        axis = max(grains, key=lambda n: min(shape[n] / grains[n], ENOUGH_PARTS), default=0)
+        share = self.frame.share(shape[axis], grains[axis]) if grains else None
         self.frame.may_share = False  # The copies in here are whole.
-        return {axis - len(shape): share}
+        return {axis: share}
 
     def matrix(self, pointer: Value, strides: tuple[int, int]) -> Access:
         return Access(self.frame.buffer_at(pointer, self.dtype), 0, strides)
@@ -116,135 +85,159 @@ class _Product:
         for index, _ in self.frame.blocks(shape[axis], 1, work, share=share):
             yield from self.batches(axis + 1, point.at(axis, index))
 
-    def emit(self) -> None:
-        frame, turned, share = self.frame, self.turned, self.shares.get(-1)
-        for point in self.batches(0, Point()):
-            a = self.matrix(frame.address(self.a, point), (self.a.strides[-2], self.a.step))
-            b = self.matrix(frame.address(self.b, point), (self.b.step, self.b.strides[-1]))
-            if turned:
-                source, a = a, self.matrix(turned, (self.depth, 1))
-                group = self.tile_rows * _TILES_FOR_A_PACKING if self.packed else self.tile_rows
-                rows = self.shares.get(-2)
-                for row, count in frame.blocks(self.rows, group if rows else self.rows, share=rows):
-                    self.copy(self.part(source, row, 0), self.part(a, row, 0), (count, self.depth))
-            whole = self.columns - self.columns % self.width
-            if whole:
-                block = self.width * self.block_panels
-                low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
-                with self.function.loop(high, block, low) as start:
-                    stop = (start + block).at_most(high)
-                    self.emit_columns(point, a, b, start, stop, self.width)
-            if whole < self.columns:
-                with self.function.when(share.holds(whole)) if share else nullcontext():
-                    self.emit_columns(point, a, b, whole, self.columns, self.columns - whole)
+    def left_operand(self, batch: Point) -> Access:
+        a = self.matrix(self.frame.address(self.a, batch), (self.a.strides[-2], self.a.step))
+        if not self.turned:
+            return a
+        turned, share = self.matrix(self.turned, (self.depth, 1)), self.shares.get(-2)
+        size = self.row_grain if share else self.rows
+        for row, count in self.frame.blocks(self.rows, size, share=share):
+            self.copy(self.part(a, row, 0), self.part(turned, row, 0), (count, self.depth))
+        return turned
 
-    def panels(self, start: Index, stop: Index) -> Iterator[Index]:
-        if self.block_panels == 1 or isinstance(start, int):
-            yield start
+    def emit(self) -> None:
+        function, width, share = self.function, self.tiling.width, self.shares.get(-1)
+        whole, wide = self.columns - self.columns % width, width * self.tiling.block_panels
+        for batch in self.batches(0, Point()):
+            b = self.matrix(self.frame.address(self.b, batch), (self.b.step, self.b.strides[-1]))
+            block = functools.partial(_Block, batch, self.left_operand(batch), b)
+            if whole:
+                low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
+                with function.loop(high, wide, low) as start:
+                    self.emit_columns(block(start, (start + wide).at_most(high), width))
+            if whole < self.columns:
+                with function.when(share.holds(whole)) if share else nullcontext():
+                    self.emit_columns(block(whole, self.columns, self.columns - whole))
+
+    def panels(self, block: _Block) -> Iterator[Index]:
+        if self.tiling.block_panels == 1 or isinstance(block.start, int):
+            yield block.start
         else:
-            with self.function.loop(stop, self.width, start) as column:
+            with self.function.loop(block.stop, self.tiling.width, block.start) as column:
                 yield column
 
-    def emit_columns(
-        self, point: Point, a: Access, b: Access, start: Index, stop: Index, count: int
-    ) -> None:
-        """Work through the panels from `start` to `stop`, which have `count` columns each."""
-        frame, work = self.frame, self.kernel.size * self.depth // 16
-        padded = -(-count // self.lanes) * self.lanes
+    def source(self, block: _Block, first: Index, column: Index) -> Access:
+        """Where a panel lies in `b`."""
+        if not self.given_panel:
+            return self.part(block.b, first, column)
+        start = self.frame.address(block.b, Point()).offset(column * self.depth, self.type)
+        return self.part(self.matrix(start, (self.tiling.width, 1)), first, 0)
 
-        def panel(first: Index, column: Index) -> Access:
-            if self.given_panel:
-                start_of_panel = frame.address(b, Point()).offset(column * self.depth, self.type)
-                return self.part(self.matrix(start_of_panel, (self.width, 1)), first, 0)
-            if not self.packed:
-                return self.part(b, first, column)
-            return self.matrix(
-                self.packed.offset((column - start) * self.block_depth, self.type), (padded, 1)
-            )
+    def panel(self, block: _Block, column: Index) -> Access:
+        """Where tiles read it."""
+        if not self.packed:
+            return self.source(block, block.first, column)
+        tiling = self.tiling
+        place = 0 if tiling.streams_b else (column - block.start) * tiling.block_depth
+        padded = -(-block.width // tiling.lanes) * tiling.lanes
+        return self.matrix(self.packed.offset(place, self.type), (padded, 1))
 
-        def ahead(first: Index, row: Index, column: Index) -> Access | None:
-            """The next block of `b`, of which each tile of rows fetches one strip into cache."""
-            if (
-                not (self.packed or self.given_panel)
-                or self.b.strides[-1] != 1
-                or self.b_bytes < _PACKED_BYTES
-            ):
-                return None
-            following = column + self.width * self.block_panels
-            source = panel(first, following) if self.given_panel else self.part(b, first, following)
-            strips = 1 << max(self.width * self.dtype.itemsize // _LINE_BYTES - 1, 0).bit_length()
-            strip = self.function.index(row) / self.tile_rows & strips - 1
-            return self.part(source, 0, strip * (_LINE_BYTES // self.dtype.itemsize))
+    def pack(self, block: _Block) -> None:
+        most = self.tiling.block_depth
+        for depth in sorted({most, self.depth % most or most}):
+            with self.function.when(self.function.index(block.depth).eq(depth)):
+                for column in self.panels(block):
+                    source = self.source(block, block.first, column)
+                    self.copy(source, self.panel(block, column), (depth, block.width))
 
-        for first, depth in frame.blocks(self.depth, self.block_depth):
-            for column in self.panels(start, stop) if self.packed else ():
-                self.copy(self.part(b, first, column), panel(first, column), (depth, count))
-            whole = self.rows - self.rows % self.tile_rows
-            for low, high, rows in (
-                (0, whole, self.tile_rows),
-                (whole, self.rows, self.rows - whole),
-            ):
-                if not rows:
-                    continue
-                tile = Tile(
-                    frame,
-                    self.kernel,
-                    point,
-                    (rows, count),
-                    self.lanes,
-                    self.partial,
-                    self.defers and low == 0,
-                )
-                for row, _ in frame.blocks(high, rows, work, low, self.shares.get(-2)):
-                    for column in self.panels(start, stop):
-                        operands = self.part(a, row, first), panel(first, column)
-                        totals = self.multiply(*operands, depth, tile, ahead(first, row, column))
-                        tile.finish(totals, row, column, first, depth)
-                tile.catch_up()
-
-    def multiply(
-        self, a: Access, b: Access, depth: int, tile: Tile, ahead: Access | None
-    ) -> list[list[Value]]:
-        frame, function, vectors = self.frame, self.function, tile.vectors
-        zero, size = function.constant(self.type, 0, self.lanes), tile.rows * len(vectors)
-        # A small tile keeps several sets of totals, or each addition would wait for the last.
-        sets = max(8 // size, 1) if depth >= 32 else 1
-        totals = [
-            [[Variable(zero) for _ in vectors] for _ in range(tile.rows)] for _ in range(sets)
-        ]
-
-        def steps(first: Index, count: int) -> None:
-            for start, length in frame.blocks(count, count if count * size <= 64 else sets):
-                for step in range(length):
-                    k = first + start + step
-                    right = [
-                        frame.load(b, Point({0: k}).along(1, at, self.lanes, n)).spread(self.lanes)
-                        for at, n in vectors
-                    ]
-                    if ahead:
-                        frame.prefetch(frame.address(ahead, Point({0: k})))
-                    for row, line in enumerate(totals[step % sets]):
-                        left = frame.load(a, Point({0: row, 1: k})).spread(self.lanes)
-                        for total, vector in zip(line, right, strict=True):
-                            total.set(_multiply_add(left, vector, total.get()))
-
-        share = depth // tile.rows if tile.defers else 0
-        for row, _ in frame.blocks(tile.rows, 1) if share else ():
-            tile.finish_earlier_row(row)
-            steps(row * share, share)
-        if depth > share * tile.rows:
-            steps(share * tile.rows, depth - share * tile.rows)
+    def ahead(self, block: _Block, row: Index, column: Index) -> list[Access]:
+        """The strips of the next block of `b` that this tile fetches into cache."""
+        tiling, function, itemsize = self.tiling, self.function, self.dtype.itemsize
+        is_large = self.depth * self.columns * itemsize >= L2_BLOCK_BYTES
+        if not (is_large and (self.packed or self.given_panel) and self.b.strides[-1] == 1):
+            return []
+        if tiling.streams_b or tiling.is_split:
+            following = function.index(column + tiling.width)
+            wraps = following >= block.stop
+            first = wraps.choose(function.index(block.first + tiling.block_depth), block.first)
+            source = self.source(block, first, wraps.choose(block.start, following))
+        else:
+            source = self.source(block, block.first, column + tiling.width * tiling.block_panels)
+        strips = 1 << max(tiling.width * itemsize // LINE_BYTES - 1, 0).bit_length()
+        each = -(-strips // -(-self.rows // tiling.height))
+        tile, line = (
+            (function.index(row) + tiling.height - 1) / tiling.height,
+            LINE_BYTES // itemsize,
+        )
+        # A strip's last element, since its first may share a line with the panel before.
         return [
-            [
-                functools.reduce(operator.add, map(Variable.get, same))
-                for same in zip(*lines, strict=True)
-            ]
-            for lines in zip(*totals, strict=True)
+            self.part(source, 0, (tile * each + n & strips - 1) * line + line - 1)
+            for n in range(each)
         ]
 
+    def depths(self, block: _Block) -> Iterator[_Block]:
+        most = self.tiling.block_depth
+        if not self.tiling.is_split:
+            yield block._replace(depth=most)
+            return
+        with self.function.loop(self.depth, most) as first:
+            depth = (self.depth - first).at_most(most) if self.depth % most else most
+            yield block._replace(first=first, depth=depth)
 
-def _multiply_add(x: Value, y: Value, total: Value) -> Value:
-    return x.intrinsic("fmuladd", y, total) if x.type.kind == "f" else x * y + total
+    def tiles(self, block: _Block) -> Iterator[tuple[Band, Tile, Index]]:
+        tiling, work = self.tiling, self.kernel.size * self.depth // 16
+        for band in tiling.bands:
+            shape, defers = (band.height, block.width), tiling.defers and band.low == 0
+            tile = Tile(self.frame, self.kernel, block.batch, shape, tiling.lanes, defers)
+            for row, _ in self.frame.blocks(
+                band.high, band.height, work, band.low, self.shares.get(-2)
+            ):
+                yield band, tile, row
+            tile.catch_up()
+
+    def emit_columns(self, columns: _Block) -> None:
+        for block in self.depths(columns):
+            if self.tiling.streams_b:
+                for column in self.panels(block):
+                    for band, tile, row in self.tiles(block):
+                        self.emit_tile(block, tile, row, column, band.packs)
+                continue
+            if self.packed:
+                self.pack(block)
+            for _, tile, row in self.tiles(block):
+                for column in self.panels(block):
+                    self.emit_tile(block, tile, row, column, False)
+
+    def in_view(self, position: Index) -> Value:
+        """Where an element of the copy that `a` stands for lies in the viewed buffer."""
+        assert self.view
+        rest, total = self.function.index(position).to(U64), self.function.index(0)
+        for size, stride in reversed(self.view.axes):
+            outer = rest / size
+            rest, total = outer, total + (rest - outer * size).to(I64) * stride
+        return total
+
+    def runs(
+        self, block: _Block, row: Index, rows: int
+    ) -> Iterator[tuple[list[Access], Index, Index]]:
+        """Give a tile's rows of `a`, with the start and length of each run along them."""
+        if not self.view:
+            yield [self.part(block.a, row + n, block.first) for n in range(rows)], 0, block.depth
+            return
+        frame, (_, step) = self.frame, self.view.run(self.a.step)
+        origin = frame.address(Access(self.a.buffer, self.view.offset, ()), Point())
+        points = (block.batch.at(len(self.kernel.shape) - 2, row + n) for n in range(rows))
+        lines = [origin.offset(self.in_view(frame.position(self.a, p)), self.type) for p in points]
+        length = min(self.tiling.run, self.tiling.block_depth)
+        with self.function.loop(block.depth, length) as start:
+            shift = self.in_view((start + block.first) * self.a.step)
+            yield [self.matrix(x.offset(shift, self.type), (0, step)) for x in lines], start, length
+
+    def emit_tile(self, block: _Block, tile: Tile, row: Index, column: Index, packs: bool) -> None:
+        panel, ahead = self.panel(block, column), self.ahead(block, row, column)
+        source = self.source(block, block.first, column) if packs else panel
+        totals = Sums(
+            self.frame, tile, self.tiling.block_depth, source, ahead, panel if packs else None
+        )
+        for lines, start, length in self.runs(block, row, tile.rows):
+            share = self.depth // tile.rows if tile.defers else 0
+            for line, _ in self.frame.blocks(tile.rows, 1) if share else ():
+                tile.finish_earlier_row(line)
+                totals.add(lines, start, line * share, share)
+            totals.add(lines, start, share * tile.rows, length - share * tile.rows)
+        place = (column - block.start) * self.rows + row * self.tiling.width
+        partial = self.partial and self.partial.offset(place, self.type)
+        tile.finish(totals.get(), row, column, partial, block.first, block.depth)
 
 
 def emit_product(frame: Frame, kernel: Kernel) -> None:

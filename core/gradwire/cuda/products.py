@@ -77,7 +77,7 @@ def _operand(
 def expand_product(kernel: Kernel, scratch: Callable[[Buffer], int]) -> Iterator[Kernel | Gemm]:
     """Whatever is fused with the product, such as a bias and an activation, is the last kernel."""
     assert kernel.product
-    a, b, depth, dtype, _ = kernel.product
+    a, b, depth, dtype, *_ = kernel.product
     *batch, rows, columns = shape = kernel.shape
     strides = row_major(shape)
     is_bare = len(kernel.body) == 1 and [s.access.strides for s in kernel.stores] == [strides]

@@ -39,12 +39,25 @@ class Store(NamedTuple):
     access: Access
 
 
+class View(NamedTuple):
+    """Elements of a buffer, which a row-major copy of them would hold in the order of `axes`."""
+
+    offset: int
+    axes: tuple[tuple[int, int], ...]  # Each one's size and stride.
+
+    def run(self, step: int) -> tuple[int, int]:
+        """The axis along which the copy moves by `step`, or (0, 0) if there is none."""
+        sizes = [size for size, _ in self.axes]
+        return dict(zip(row_major(tuple(sizes)), self.axes, strict=True)).get(step, (0, 0))
+
+
 class Product(NamedTuple):
     a: Access
     b: Access
     depth: int
     dtype: DType
     panel: int = 0  # If not 0, `b` lies packed as [panels, depth, panel].
+    view: View | None = None  # If given, `a` walks a copy of this view, which is never made.
 
 
 @dataclass(frozen=True)

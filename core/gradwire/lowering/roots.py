@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradwire.graph import CONSTANT, Tensor
-from gradwire.primitives.movement import BROADCAST
+from gradwire.primitives.movement import BROADCAST, CONCAT
 
 MAX_FUSED_NODES = 120  # Beyond this, registers spill and LLVM slows down.
 _MAX_REPEATED_FLOPS = 4
+_MAX_NESTED_CONCATS = 32
 
 
 def _operands_in_memory(node: Tensor) -> Sequence[Tensor]:
@@ -18,6 +19,18 @@ def _operands_in_memory(node: Tensor) -> Sequence[Tensor]:
 
 def is_fusable(node: Tensor) -> bool:
     return node.primitive.family == "elementwise" or node.primitive.name == "take"
+
+
+def _written_in_place(nodes: Sequence[Tensor], uses: Counter[Tensor]) -> set[Tensor]:
+    """A concat that only another one uses, as in padding, goes straight to its place there."""
+    depths: dict[Tensor, int] = {}
+    found = set[Tensor]()
+    for node in (node for node in nodes if node.primitive is CONCAT):
+        inner = [x for x, n in Counter(node.args).items() if x in depths and n == uses[x] == 1]
+        inner = [x for x in inner if depths[x] < _MAX_NESTED_CONCATS]
+        depths[node] = 1 + max(map(depths.__getitem__, inner), default=0)
+        found.update(inner)
+    return found
 
 
 def choose_roots(nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]:
@@ -56,4 +69,4 @@ def choose_roots(nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tens
         for x in node.args:
             if x in inside:
                 loops[x] |= {node} if node in roots else loops[node]
-    return roots
+    return roots - (_written_in_place(nodes, uses) - set(outputs))

@@ -28,8 +28,11 @@ def aligned_copy(array: Array) -> Array:
 
 
 def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
-    """The first `carried` outputs are written over the first inputs, and are not arguments."""
-    translation = Translation(graph)
+    """The first `carried` outputs are written over the first inputs, and are not arguments.
+
+    `staged` suits a few cores with caches. Without it, each kernel is whole and plain.
+    """
+    translation = Translation(graph, reads_views=staged)
     buffers, count = translation.buffers, len(graph.inputs)
     inputs, outputs = translation.arguments[:count], translation.arguments[count:]
     kernels = merge(translation.kernels, outputs)

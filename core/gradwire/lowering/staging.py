@@ -35,6 +35,7 @@ def _leading_size(kernel: Kernel) -> int:
         not kernel.shape
         or 0 in kernel.axes
         or scatters
+        or (kernel.product and kernel.product.view)
         or (_is_one_product(kernel) and not _has_small_right_operand(kernel))
     ):
         return 1

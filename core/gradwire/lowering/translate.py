@@ -20,6 +20,7 @@ from gradwire.lowering.kernels import (
     row_major,
 )
 from gradwire.lowering.roots import choose_roots, is_fusable
+from gradwire.lowering.views import through_view
 
 # A real value is one instruction; a complex one is two, its real and imaginary parts.
 Parts = tuple[int, ...]
@@ -49,7 +50,11 @@ def _window(access: Access, axis: int, start: int, step: int, size: int) -> Acce
 
 
 class Translation:
-    def __init__(self, graph: Graph) -> None:
+    """If it `reads_views`, a product takes an image's patches from where they lie."""
+
+    def __init__(self, graph: Graph, reads_views: bool) -> None:
+        self._reads_views = reads_views
+        self._copied: dict[int, tuple[Shape, Access]] = {}  # What a reshape's buffer is a copy of.
         self.buffers: list[Buffer] = []
         self.kernels: list[Kernel] = []
         self._places: dict[Tensor, Access] = {}
@@ -158,7 +163,9 @@ class Translation:
                 return moved._replace(strides=(*moved.strides, tap))
         strides = restrided(place.strides, x.shape, node.shape)
         if strides is None:
-            return self._copy(x)._replace(strides=row_major(node.shape, _width(x.dtype)))
+            copy = self._copy(x)
+            self._copied[copy.buffer] = x.shape, place
+            return copy._replace(strides=row_major(node.shape, _width(x.dtype)))
         return place._replace(strides=strides)
 
     def _scan(self, node: Tensor, into: Access) -> None:
@@ -172,7 +179,11 @@ class Translation:
     def _concat(self, node: Tensor, into: Access) -> None:
         axis = node.attrs["axis"]
         for x, start in zip(node.args, node.attrs["starts"], strict=False):
-            self._copy(x, _window(into, axis, start, 1, x.shape[axis]))
+            window = _window(into, axis, start, 1, x.shape[axis])
+            if x.primitive.name == "concat" and x not in self._places:
+                self._concat(x, window)
+            else:
+                self._copy(x, window)
 
     def _embed(self, node: Tensor, into: Access) -> None:
         (x,), axis, start, step = node.args, *(node.attrs[key] for key in ("axis", "start", "step"))
@@ -218,6 +229,8 @@ class Translation:
         self._tile(node, into, Product(a, b, depth, node.dtype, width))
 
     def _tile(self, node: Tensor, into: Access, product: Product) -> None:
+        if self._reads_views and product.a.buffer in self._copied:
+            product = through_view(product, node.shape, *self._copied[product.a.buffer])
         body, stores = (Instruction("product", node.dtype),), (Store("set", (0,), into),)
         self.kernels.append(Kernel(node.shape, body, stores, (), product))
 
