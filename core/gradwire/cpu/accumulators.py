@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gradwire.cpu.frame import TYPES
 from gradwire.dtypes import FLOAT32, FLOAT64, highest, lowest
 from gradwire.lowering.kernels import Kernel, Store
@@ -30,8 +32,24 @@ class Accumulator:
     def combine(self, earlier: State, later: State) -> State:
         return [earlier[0] + later[0]]
 
+    def extend(self, total: State, term: State) -> State:
+        """Combine with one more term, in a loop."""
+        return self.combine(total, term)
+
     def result(self, state: State) -> Value:
         return state[-1].to(self.type)
+
+
+class WidenedSum(Accumulator):
+    """Adds on the multipliers, with the same result, since widening keeps the adders busy."""
+
+    def __init__(self, type: Type, function: Function) -> None:
+        super().__init__(type)
+        one = function.table(np.ones(1))
+        self._one = function.value(f"load volatile double, {one}", F64)  # Or LLVM would drop it.
+
+    def extend(self, total: State, term: State) -> State:
+        return [term[0].fma(self._one, total[0])]
 
 
 class CompensatedSum(Accumulator):
@@ -100,7 +118,7 @@ class Extreme(Accumulator):
         return self._reordered(state[0]).view(self.type) if self.type.kind == "f" else state[0]
 
 
-def accumulator_for(kernel: Kernel, store: Store, count: int) -> Accumulator:
+def accumulator_for(function: Function, kernel: Kernel, store: Store, count: int) -> Accumulator:
     operand = kernel.body[store.args[0]]
     dtype, type = operand.dtype, TYPES[operand.dtype]
     match store.combine:
@@ -115,4 +133,10 @@ def accumulator_for(kernel: Kernel, store: Store, count: int) -> Accumulator:
     widened = operand.op == "cast" and kernel.body[operand.args[0]].dtype == FLOAT32
     if store.combine == "sum" and dtype == FLOAT64 and count > LONG_SUM and not widened:
         return CompensatedSum(type)
+    if (
+        store.combine == "sum"
+        and (widened or dtype == FLOAT32)
+        and function.module.target.has("fma")
+    ):
+        return WidenedSum(type, function)
     return Accumulator(type, wide=store.combine != "dot")

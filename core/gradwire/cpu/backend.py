@@ -6,14 +6,14 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from gradwire.cpu.frame import Frame, poll
-from gradwire.cpu.instructions import ELEMENTWISE, seconds
+from gradwire.cpu.instructions import ELEMENTWISE, seconds, weight
 from gradwire.cpu.loops import emit_loops
 from gradwire.cpu.matmul import emit_product
 from gradwire.cpu.team_code import TASK, offer
 from gradwire.cpu.tiling import tile_width
 from gradwire.dtypes import FLOAT16, FLOAT32
 from gradwire.graph import Tensor
-from gradwire.lowering.kernels import Kernel, Schedule, Stage
+from gradwire.lowering.kernels import NO_BUFFER, Access, Kernel, Schedule, Stage
 from gradwire.lowering.schedule import aligned
 from gradwire.lowering.translate import TAKES_COMPLEX
 from gradwire.native.builder import Function, Module
@@ -50,6 +50,26 @@ def panel_width(product: Tensor, target: Target) -> int:
     return math.prod(tile_width(columns, product.dtype, target))
 
 
+def _fetches(stage: Stage) -> list[list[Access]]:
+    """Give the next turn's rows to the kernels that would otherwise leave the memory idle."""
+    kernels, seen = stage.kernels, {NO_BUFFER}
+    streams: list[list[Access]] = []
+    for kernel in kernels:
+        walked = {a.buffer: a for a in kernel.accesses() if a.advance and all(a.strides)}
+        streams.append([access for number, access in walked.items() if number not in seen])
+        seen.update(walked)
+    fetches: list[list[Access]] = [[] for _ in kernels]
+    for kernel, accesses in zip(kernels, streams, strict=True) if stage.turns > 1 else ():
+        alike = [n for n, other in enumerate(kernels) if other.shape == kernel.shape]
+        for access in accesses if len(alike) > 1 else ():
+            idlest = max(
+                alike,
+                key=lambda n: weight(kernels[n]) / (1 + 2 * len(streams[n]) + len(fetches[n])),
+            )
+            fetches[idlest].append(access)
+    return fetches
+
+
 class _Entry:
     """`entry(addresses, arena, stop_flag, team)` is 0 if all went well.
 
@@ -70,8 +90,8 @@ class _Entry:
             return addresses.offset(self.positions[number], POINTER).load(POINTER)
         return arena.offset(self.schedule.offsets[number])
 
-    def printed(self, kernel: Kernel, may_share: bool) -> Frame:
-        frame = Frame(self.module, kernel, self.schedule.buffers, may_share)
+    def printed(self, kernel: Kernel, may_share: bool, ahead: Sequence[Access]) -> Frame:
+        frame = Frame(self.module, kernel, self.schedule.buffers, may_share, ahead)
         (emit_product if kernel.product else emit_loops)(frame, kernel)
         frame.finish()
         self.own_bytes = max(self.own_bytes, frame.scratch_bytes)
@@ -111,8 +131,8 @@ class _Entry:
     def add(self, stage: Stage) -> None:
         kernels, turns, private = stage
         frames = [
-            self.printed(kernel, turns == 1 and seconds(kernel) >= _WORTH_SHARING_SECONDS)
-            for kernel in kernels
+            self.printed(kernel, turns == 1 and seconds(kernel) >= _WORTH_SHARING_SECONDS, ahead)
+            for kernel, ahead in zip(kernels, _fetches(stage), strict=True)
         ]
         if turns > 1 and turns * sum(map(seconds, kernels)) >= _WORTH_SHARING_SECONDS:
             self.call_with_team(frames, turns, private)

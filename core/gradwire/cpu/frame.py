@@ -58,12 +58,22 @@ class Point:
 
 
 class Frame:
-    """If `may_share`, the printer may cut one loop into parts, of which a call does only some."""
+    """If `may_share`, the printer may cut one loop into parts, of which a call does only some.
+
+    While it computes, the kernel fetches into cache what `ahead` will reach in the next turn.
+    """
 
     def __init__(
-        self, module: Module, kernel: Kernel, buffers: Sequence[Buffer], may_share: bool
+        self,
+        module: Module,
+        kernel: Kernel,
+        buffers: Sequence[Buffer],
+        may_share: bool,
+        ahead: Sequence[Access] = (),
     ) -> None:
-        numbers = (access.buffer for access in kernel.accesses() if access.buffer != NO_BUFFER)
+        numbers = (
+            access.buffer for access in (*kernel.accesses(), *ahead) if access.buffer != NO_BUFFER
+        )
         self.parameters = list(dict.fromkeys(numbers))
         types = [I64] * 3 + [POINTER] * (2 + len(self.parameters))
         self.function = Function(module, types, I32, disjoint=True)
@@ -74,7 +84,7 @@ class Frame:
             for number, pointer in zip(self.parameters, pointers, strict=True)
         }
         self._sizes = {number: buffers[number].size for number in self.parameters}
-        self.target = module.target
+        self.target, self._ahead = module.target, ahead
         self.scratch_bytes, self.may_share, self.parts = 0, may_share, 1
         self.fault = Variable(self.function.constant(BIT, 0))
 
@@ -111,13 +121,26 @@ class Frame:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + aligned(size)
         return self._scratch.offset(start)
 
+    def poll(self, work: int) -> None:
+        """A loop with much `work` under it watches the stop flag."""
+        if work > _POLLED_WORK:
+            poll(self._stop)
+
+    def fetch_ahead(self, point: Point) -> None:
+        for access in self._ahead:
+            if point.stride(access) == 1:
+                dtype = self.dtype(access)
+                start = self.address(access, point).offset(access.advance * dtype.itemsize)
+                for offset in range(0, point.lanes * dtype.itemsize, LINE_BYTES):
+                    self.prefetch(start.offset(offset))
+
     def blocks(
         self, total: int, size: int, work: int = 0, start: int = 0, share: Share | None = None
     ) -> Iterator[tuple[Index, int]]:
         """Loop from `start` to `total` in blocks, giving each one's start and length.
 
-        The caller's loop body is printed once for the whole blocks and once for the rest. A loop
-        with much `work` under it watches the stop flag. A `share` must begin where a block does.
+        The caller's loop body is printed once for the whole blocks and once for the rest. A `share`
+        must begin where a block does.
         """
         end = total - (total - start) % size
         if end - start == size and not share:
@@ -127,8 +150,7 @@ class Frame:
                 (share.low.at_least(start), share.high.at_most(end)) if share else (start, end)
             )
             with self.function.loop(high, size, low) as index:
-                if work > _POLLED_WORK:
-                    poll(self._stop)
+                self.poll(work)
                 yield index, size
         if end < total:
             with self.function.when(share.holds(end)) if share else nullcontext():

@@ -144,6 +144,7 @@ def evaluate(
     `given` holds loads that were done already, and under None the product.
     """
     values: list[Value] = []
+    frame.fetch_ahead(point)
     for one in kernel.body:
         if given and one.op in ("load", "product") and one.access in given:
             values.append(given[one.access])

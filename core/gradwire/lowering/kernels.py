@@ -37,6 +37,7 @@ class Store(NamedTuple):
     combine: str
     args: tuple[int, ...]
     access: Access
+    is_rough: bool = False  # A sum whose terms may be added a few at a time in their own type.
 
 
 class View(NamedTuple):

@@ -21,6 +21,7 @@ from gradwire.lowering.kernels import (
 )
 from gradwire.lowering.roots import choose_roots, is_fusable
 from gradwire.lowering.views import through_view
+from gradwire.primitives.movement import ROUGH_SUM
 
 # A real value is one instruction; a complex one is two, its real and imaginary parts.
 Parts = tuple[int, ...]
@@ -99,7 +100,13 @@ class Translation:
         return self._copy(x.args[0] if x.primitive.name == "broadcast" else x)
 
     def _write(
-        self, shape: Shape, combine: str, operands: Sequence[Tensor], into: Access, axes: Shape = ()
+        self,
+        shape: Shape,
+        combine: str,
+        operands: Sequence[Tensor],
+        into: Access,
+        axes: Shape = (),
+        is_rough: bool = False,
     ) -> None:
         body = Body()
         values = self._compute(operands, body)
@@ -108,6 +115,7 @@ class Translation:
                 combine,
                 tuple(parts[min(number, len(parts) - 1)] for parts in values),
                 _part(into, number),
+                is_rough,
             )
             for number in range(len(values[0]))
         )
@@ -135,7 +143,14 @@ class Translation:
             if is_fusable(node):
                 self._copy(node, into)
             elif family == "reduction":
-                self._write(node.args[0].shape, name, node.args, into, attrs["axes"])
+                self._write(
+                    node.args[0].shape,
+                    name,
+                    node.args,
+                    into,
+                    attrs["axes"],
+                    node.primitive is ROUGH_SUM,
+                )
             elif family == "scan":
                 self._scan(node, into)
             elif name == "packed_matmul":

@@ -9,7 +9,7 @@ from gradwire.ops.activations import log_softmax, relu, shifted, sigmoid
 from gradwire.ops.arithmetic import floor
 from gradwire.ops.choosing import where
 from gradwire.ops.declare import FLOAT, ORDERED, agree, apply
-from gradwire.ops.reductions import centered, sum
+from gradwire.ops.reductions import centered, rough_sum, sum
 from gradwire.ops.transcendental import exp, log, log1p, rsqrt
 from gradwire.primitives.elementwise import cast, elementwise, require
 from gradwire.primitives.movement import positions
@@ -28,7 +28,7 @@ def standardised(x: Tensor, axes: Shape, epsilon: float) -> tuple[Tensor, Tensor
     """Give `x` with a mean of 0 and a variance of 1, and the factor that scaled it."""
     deviation = centered(x, axes)
     count = math.prod(x.shape[axis] for axis in axes)
-    factor = rsqrt(sum(deviation * deviation, axes, keepdims=True) / count + epsilon)
+    factor = rsqrt(rough_sum(deviation * deviation, axes) / count + epsilon)
     return deviation * factor, factor
 
 

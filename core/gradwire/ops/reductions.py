@@ -17,6 +17,7 @@ from gradwire.ops.scans import cumprod
 from gradwire.ops.transcendental import exp, log, sqrt
 from gradwire.primitives.elementwise import IMAG, REAL, cast
 from gradwire.primitives.movement import (
+    ROUGH_SUM,
     SUM,
     full_like,
     permute,
@@ -152,13 +153,17 @@ def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _drop(log(sum(exp(x - top), axis, keepdims=True)) + top, axis, keepdims)
 
 
+def rough_sum(x: Tensor, axis: Axes, keepdims: bool = True) -> Tensor:
+    return _reduce(ROUGH_SUM, x, axis, keepdims, 0)
+
+
 def centered(x: Tensor, axis: Axes) -> Tensor:
     """Subtract the mean, without the error that rounding a large mean would bring."""
     first = x
     for one in check_axes(axis, x.ndim):
         first = take_range(first, one, range(x.shape[one])[:1])
     near = x - stop_gradient(first)
-    return near - sum(near, axis, keepdims=True) / _count(x, axis)
+    return near - rough_sum(near, axis) / _count(x, axis)
 
 
 @op
@@ -168,7 +173,7 @@ def var(x: Tensor, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -
     deviation = centered(as_inexact(x), axis)
     parts = [REAL(deviation), IMAG(deviation)] if x.dtype.kind == "c" else [deviation]
     squares = builtins.sum((part * part for part in parts[1:]), parts[0] * parts[0])
-    return sum(squares, axis, keepdims) / builtins.max(_count(x, axis) - ddof, 0)
+    return rough_sum(squares, axis, keepdims) / builtins.max(_count(x, axis) - ddof, 0)
 
 
 @op

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,9 @@ def _numpy_sum(x: Array, *, axes: Shape) -> Any:
 SUM = reduction(
     "sum", _numpy_sum, jvp=multilinear, transpose=lambda dy, y, _: broadcast(dy, y.args[0].shape)
 )
+
+# For terms that have just been rounded and cannot cancel far: a few may be added before widening.
+ROUGH_SUM = replace(SUM)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
