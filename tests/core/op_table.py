@@ -305,6 +305,12 @@ ROWS = [
         {"num_lower": 1, "num_upper": 0},
     ),
     Row("conv", conv, [IMAGES, normal(3, 2, 3, 2), ROW], UNEVEN),
+    Row(
+        "conv",
+        conv,
+        [normal(2, 8, 4, 3), normal(2, 8, 2, 3)],
+        {"pads": (2, 0, 1, 2), "dilations": (2, 1)},
+    ),
     Row("conv", conv, [normal(1, 4, 3, 3), normal(2, 2, 3, 1)], {"group": 2}),
     Row("conv", conv, [IMAGES, normal(4, 1, 2, 2)], {"group": 2}),
     *rows(POOLS, [IMAGES], options={"kernel_shape": (3, 2), **UNEVEN}),

@@ -9,11 +9,9 @@ from gradwire.cpu.epilogue import Tile
 from gradwire.cpu.frame import ENOUGH_PARTS, LINE_BYTES, TYPES, Frame, Point, Share
 from gradwire.cpu.loops import emit_loops
 from gradwire.cpu.multiply import Sums
-from gradwire.cpu.tiling import L2_BLOCK_BYTES, Band, Tiling
+from gradwire.cpu.tiling import L2_BLOCK_BYTES, Tiling
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
 from gradwire.native.values import I64, U64, Index, Value
-
-_TILES_FOR_A_PACKING = 16
 
 
 class _Block(NamedTuple):
@@ -22,6 +20,7 @@ class _Block(NamedTuple):
     batch: Point
     a: Access
     b: Access
+    rows: Share | None
     start: Index
     stop: Index
     width: int
@@ -42,23 +41,19 @@ class _Product:
             return frame.scratch(size * self.dtype.itemsize) if is_needed else None
 
         block_width = tiling.width * tiling.block_panels
-        packed_width = tiling.width if tiling.streams_b else block_width
+        packed_width = tiling.width if tiling.streams else block_width
         self.packed = scratch(tiling.packs_b, tiling.block_depth * packed_width)
-        self.partial = scratch(tiling.is_split, self.rows * block_width)
-        self.turned = scratch(tiling.turns_a, self.rows * self.depth)
-        # Each share of the rows packs all of `b`, so it needs many rows.
-        self.row_grain = tiling.height * (_TILES_FOR_A_PACKING if self.packed else 1)
+        self.partial = scratch(tiling.is_split, tiling.block_rows * block_width)
         self.shares = self.share_a_loop()
 
     def share_a_loop(self) -> dict[int, Share | None]:
         """Cut the longest loop, and give it by its axis, counted from the end."""
         shape, tiling = self.kernel.shape, self.tiling
-        rows = {} if tiling.streams_b or tiling.is_uneven else {-2: self.row_grain}
-        columns = {} if self.turned else {-1: tiling.width}
+        rows, columns = {} if tiling.has_few_rows else {-2: tiling.row_grain}, {-1: tiling.width}
         grains = dict.fromkeys(range(-len(shape), -2), 1)
         grains |= columns | rows if self.columns >= self.rows or self.packed else rows | columns
-        axis = max(grains, key=lambda n: min(shape[n] / grains[n], ENOUGH_PARTS), default=0)
-        share = self.frame.share(shape[axis], grains[axis]) if grains else None
+        axis = max(grains, key=lambda n: min(shape[n] / grains[n], ENOUGH_PARTS))
+        share = self.frame.share(shape[axis], grains[axis])
         self.frame.may_share = False  # The copies in here are whole.
         return {axis: share}
 
@@ -85,29 +80,30 @@ class _Product:
         for index, _ in self.frame.blocks(shape[axis], 1, work, share=share):
             yield from self.batches(axis + 1, point.at(axis, index))
 
-    def left_operand(self, batch: Point) -> Access:
-        a = self.matrix(self.frame.address(self.a, batch), (self.a.strides[-2], self.a.step))
-        if not self.turned:
-            return a
-        turned, share = self.matrix(self.turned, (self.depth, 1)), self.shares.get(-2)
-        size = self.row_grain if share else self.rows
-        for row, count in self.frame.blocks(self.rows, size, share=share):
-            self.copy(self.part(a, row, 0), self.part(turned, row, 0), (count, self.depth))
-        return turned
+    def row_blocks(self) -> Iterator[Share | None]:
+        share, size = self.shares.get(-2), self.tiling.block_rows
+        if size == self.rows:
+            yield share
+            return
+        low, high = share or (0, self.rows)
+        with self.function.loop(high, size, low) as first:
+            yield Share(first, (first + size).at_most(high))
 
     def emit(self) -> None:
         function, width, share = self.function, self.tiling.width, self.shares.get(-1)
         whole, wide = self.columns - self.columns % width, width * self.tiling.block_panels
         for batch in self.batches(0, Point()):
+            a = self.matrix(self.frame.address(self.a, batch), (self.a.strides[-2], self.a.step))
             b = self.matrix(self.frame.address(self.b, batch), (self.b.step, self.b.strides[-1]))
-            block = functools.partial(_Block, batch, self.left_operand(batch), b)
-            if whole:
-                low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
-                with function.loop(high, wide, low) as start:
-                    self.emit_columns(block(start, (start + wide).at_most(high), width))
-            if whole < self.columns:
-                with function.when(share.holds(whole)) if share else nullcontext():
-                    self.emit_columns(block(whole, self.columns, self.columns - whole))
+            for rows in self.row_blocks():
+                block = functools.partial(_Block, batch, a, b, rows)
+                if whole:
+                    low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
+                    with function.loop(high, wide, low) as start:
+                        self.emit_columns(block(start, (start + wide).at_most(high), width))
+                if whole < self.columns:
+                    with function.when(share.holds(whole)) if share else nullcontext():
+                        self.emit_columns(block(whole, self.columns, self.columns - whole))
 
     def panels(self, block: _Block) -> Iterator[Index]:
         if self.tiling.block_panels == 1 or isinstance(block.start, int):
@@ -128,17 +124,16 @@ class _Product:
         if not self.packed:
             return self.source(block, block.first, column)
         tiling = self.tiling
-        place = 0 if tiling.streams_b else (column - block.start) * tiling.block_depth
+        place = 0 if tiling.streams else (column - block.start) * tiling.block_depth
         padded = -(-block.width // tiling.lanes) * tiling.lanes
         return self.matrix(self.packed.offset(place, self.type), (padded, 1))
 
-    def pack(self, block: _Block) -> None:
+    def pack(self, block: _Block, column: Index) -> None:
         most = self.tiling.block_depth
+        source, panel = self.source(block, block.first, column), self.panel(block, column)
         for depth in sorted({most, self.depth % most or most}):
             with self.function.when(self.function.index(block.depth).eq(depth)):
-                for column in self.panels(block):
-                    source = self.source(block, block.first, column)
-                    self.copy(source, self.panel(block, column), (depth, block.width))
+                self.copy(source, panel, (depth, block.width))
 
     def ahead(self, block: _Block, row: Index, column: Index) -> list[Access]:
         """The strips of the next block of `b` that this tile fetches into cache."""
@@ -146,7 +141,7 @@ class _Product:
         is_large = self.depth * self.columns * itemsize >= L2_BLOCK_BYTES
         if not (is_large and (self.packed or self.given_panel) and self.b.strides[-1] == 1):
             return []
-        if tiling.streams_b or tiling.is_split:
+        if tiling.streams or tiling.is_split:
             following = function.index(column + tiling.width)
             wraps = following >= block.stop
             first = wraps.choose(function.index(block.first + tiling.block_depth), block.first)
@@ -174,27 +169,33 @@ class _Product:
             depth = (self.depth - first).at_most(most) if self.depth % most else most
             yield block._replace(first=first, depth=depth)
 
-    def tiles(self, block: _Block) -> Iterator[tuple[Band, Tile, Index]]:
-        tiling, work = self.tiling, self.kernel.size * self.depth // 16
+    def tiles(self, block: _Block) -> Iterator[tuple[Tile, Index, bool]]:
+        """Give each tile with its first row, and whether it packs the panel for the others."""
+        tiling, work, rows = self.tiling, self.kernel.size * self.depth // 16, block.rows
         for band in tiling.bands:
             shape, defers = (band.height, block.width), tiling.defers and band.low == 0
             tile = Tile(self.frame, self.kernel, block.batch, shape, tiling.lanes, defers)
-            for row, _ in self.frame.blocks(
-                band.high, band.height, work, band.low, self.shares.get(-2)
-            ):
-                yield band, tile, row
+            low, share = band.low, rows
+            if tiling.packs_in_tile and low == 0:
+                yield tile, rows.low if rows else 0, True
+                low, share = band.height, rows and Share(rows.low + band.height, rows.high)
+            for row, _ in self.frame.blocks(band.high, band.height, work, low, share):
+                yield tile, row, False
             tile.catch_up()
 
     def emit_columns(self, columns: _Block) -> None:
+        tiling = self.tiling
         for block in self.depths(columns):
-            if self.tiling.streams_b:
+            if tiling.streams:
                 for column in self.panels(block):
-                    for band, tile, row in self.tiles(block):
-                        self.emit_tile(block, tile, row, column, band.packs)
+                    if self.packed and not tiling.packs_in_tile:
+                        self.pack(block, column)
+                    for tile, row, packs in self.tiles(block):
+                        self.emit_tile(block, tile, row, column, packs)
                 continue
-            if self.packed:
-                self.pack(block)
-            for _, tile, row in self.tiles(block):
+            for column in self.panels(block) if self.packed else ():
+                self.pack(block, column)
+            for tile, row, _ in self.tiles(block):
                 for column in self.panels(block):
                     self.emit_tile(block, tile, row, column, False)
 
@@ -235,7 +236,8 @@ class _Product:
                 tile.finish_earlier_row(line)
                 totals.add(lines, start, line * share, share)
             totals.add(lines, start, share * tile.rows, length - share * tile.rows)
-        place = (column - block.start) * self.rows + row * self.tiling.width
+        line = row - block.rows.low if block.rows else row
+        place = (column - block.start) * self.tiling.block_rows + line * self.tiling.width
         partial = self.partial and self.partial.offset(place, self.type)
         tile.finish(totals.get(), row, column, partial, block.first, block.depth)
 

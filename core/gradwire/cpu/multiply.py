@@ -10,6 +10,8 @@ from gradwire.lowering.kernels import Access
 from gradwire.native.builder import Variable
 from gradwire.native.values import Index, Value
 
+_MOST_UNROLLED = 64  # Multiplications.
+
 
 class Sums:
     """A tile's sums, in registers. What it reads of `b` is also written to `packed`."""
@@ -49,17 +51,19 @@ class Sums:
     def add(self, lines: Sequence[Access], start: Index, first: Index, count: Index) -> None:
         """Take `count` steps from `first`, along `lines` that begin at `start` in `b`."""
         function, sets = self.frame.function, len(self.sets)
-        if isinstance(count, int):
-            unroll = count if count * self.size <= 64 else sets
-            for at, length in self.frame.blocks(count, unroll) if count else ():
-                for number in range(length):
+        if isinstance(count, int) and count * self.size <= _MOST_UNROLLED:
+            whole: Index = 0
+        else:
+            whole = count // sets * sets if isinstance(count, int) else count / sets * sets
+            with function.loop(whole, sets, hot=True) as at:
+                for number in range(sets):
                     self.step(lines, start, first + at + number, number)
-            return
-        whole = count / sets * sets
-        for low, high, length in [(function.index(0), whole, sets), (whole, count, 1)][:sets]:
-            with function.loop(high, length, low) as at:
-                for number in range(length):
-                    self.step(lines, start, first + at + number, number)
+        if isinstance(count, int) and isinstance(whole, int):
+            for k in range(whole, count):
+                self.step(lines, start, first + k, k)
+        elif sets > 1:
+            with function.loop(count, 1, whole) as at:
+                self.step(lines, start, first + at, 0)
 
     def get(self) -> list[list[Value]]:
         return [

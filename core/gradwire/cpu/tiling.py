@@ -13,9 +13,10 @@ from gradwire.native.target import Target
 L2_BLOCK_BYTES = 256 << 10
 _L1_BYTES = 32 << 10
 _STREAMED_PANEL_BYTES = 24 << 10
-_MOST_STREAMED_ROWS = 128
+_FEW_ROWS = 72
+_MOST_BLOCK_ROWS = 512
+_TILES_FOR_A_PACKING = 16
 _MOST_TILE_ROWS = 12
-_MOST_EVENED_TILES = 12
 _MOST_BLOCK_DEPTH = 1024
 
 
@@ -39,7 +40,6 @@ class Band(NamedTuple):
     low: int
     high: int
     height: int
-    packs: bool = False  # Whether its one tile packs the panel that it reads, for the others.
 
 
 class Tiling:
@@ -58,39 +58,48 @@ class Tiling:
         span = _even_share(depth, most_depth) * abs(b.step) * itemsize
         scattered = rows > self.height and span > _L1_BYTES and b.step > self.width
         self.packs_b = b.strides[-1] != 1 or scattered
-        # Few rows would not repay a pass that only packs. Their panels stay in L1 instead.
-        self.streams_b = self.packs_b and b.strides[-1] == 1 and rows <= _MOST_STREAMED_ROWS
-        if self.streams_b:
+        # Walking far down the columns of a transposed `a` would miss the cache at every step.
+        is_far = (
+            not view and _even_share(depth, most_depth) * abs(a.step) * itemsize > L2_BLOCK_BYTES
+        )
+        is_deep = depth * line_bytes > _L1_BYTES
+        # A streamed panel is shallow, and stays in L1 while the tiles of a block of rows pass it.
+        copies_b = self.packs_b and b.strides[-1] == 1
+        is_short = rows <= (_MOST_BLOCK_ROWS if is_deep else _FEW_ROWS)
+        self.streams = (copies_b and is_short) or (is_far and is_deep)
+        self.packs_in_tile = self.streams and copies_b
+        if self.streams:
             most_depth = _STREAMED_PANEL_BYTES // line_bytes
         self.run = view.run(a.step)[0] if view else depth  # So far, `a` moves in even steps.
         self.block_depth = _block_depth(depth, self.run if view else 1, most_depth)
         self.is_split = self.block_depth < depth
 
-        panels = -(-columns // self.width)
-        kept = 2 * rows if self.streams_b else self.block_depth
+        # Each part of the rows packs all of `b`, so it needs many rows, and a whole first tile.
+        self.row_grain = self.height * (_TILES_FOR_A_PACKING if self.packs_b else 1)
+        while self.packs_in_tile and 0 < rows % self.row_grain < self.height:
+            self.row_grain += self.height
+        grains = _even_share(-(-rows // self.row_grain), max(_MOST_BLOCK_ROWS // self.row_grain, 1))
+        self.block_rows = min(grains * self.row_grain, rows) if self.streams else rows
+
+        kept = self.block_rows if self.streams else self.block_depth
         fitting = max(L2_BLOCK_BYTES // (kept * line_bytes), 1)
-        self.block_panels = 1 if self.is_split and not self.streams_b else min(fitting, panels)
-        # Walking down the columns of a large transposed operand would miss the cache at every step.
-        far = abs(a.step) * itemsize * self.block_depth > 8 * _L1_BYTES and a.step != 1
-        self.turns_a = far and columns > self.width and not view
+        panels = -(-columns // self.width)
+        self.block_panels = 1 if self.is_split and not self.streams else min(fitting, panels)
         # Roots and quotients have their own unit, which works while the next tile is multiplied.
         divides = any(one.op in ("sqrt", "divide") for one in kernel.body)
-        is_plain = not (self.is_split or self.streams_b or view)
+        is_plain = not (self.is_split or self.streams or view)
         self.defers = divides and is_plain and rows > self.height and depth >= 2 * self.height
+        self.has_few_rows = rows <= _FEW_ROWS
         self.bands = self._bands(rows)
-        self.is_uneven = any(
-            band.high - band.low > band.height < self.height for band in self.bands
-        )
 
     def _bands(self, rows: int) -> list[Band]:
         """A last tile of a row or two would wait on its loads, so few rows are spread evenly."""
-        height, first = self.height, self.height * self.streams_b
-        lower = -rows % height
-        if rows <= _MOST_EVENED_TILES * height and lower * (height - 1) <= rows - first:
+        height, lower = self.height, -rows % self.height
+        if self.has_few_rows and lower * (height - 1) <= rows - height:
             split, rest = rows - lower * (height - 1), height - 1
         else:
             split, rest = rows - rows % height, rows % height
-        bands = Band(0, first, height, True), Band(first, split, height), Band(split, rows, rest)
+        bands = Band(0, split, height), Band(split, rows, rest)
         return [band for band in bands if band.low < band.high]
 
 

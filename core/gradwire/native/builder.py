@@ -7,6 +7,12 @@ from gradwire.dtypes import Array
 from gradwire.native.target import Target
 from gradwire.native.values import I64, POINTER, Index, Operand, Type, Value
 
+_OFTEN = 2000
+
+
+def _weights(taken: int, passed: int) -> str:
+    return f', !prof !{{!"branch_weights", i32 {taken}, i32 {passed}}}'
+
 
 class Module:
     def __init__(self, target: Target) -> None:
@@ -66,8 +72,8 @@ class Loop:
         self._function = function
         self.head, self.end = function.label(), function.label()
 
-    def exit_if(self, condition: Value) -> None:
-        self._function.jump_if(condition, self.end)
+    def exit_if(self, condition: Value, rare: bool = False) -> None:
+        self._function.jump_if(condition, self.end, _weights(1, _OFTEN) * rare)
 
     def repeat_if(self, condition: Value) -> None:
         self._function.jump_if(condition, self.head)
@@ -169,7 +175,7 @@ class Function:
     @contextmanager
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
         end = self.label()
-        self.jump_if(~condition, end, ', !prof !{!"branch_weights", i32 2000, i32 1}' * rare)
+        self.jump_if(~condition, end, _weights(_OFTEN, 1) * rare)
         yield
         self._enter(end)
 
@@ -181,10 +187,13 @@ class Function:
         self.emit(f"br label %{loop.head}\n{loop.end}:")
 
     @contextmanager
-    def loop(self, stop: Index, step: int = 1, start: Index = 0) -> Iterator[Value]:
+    def loop(
+        self, stop: Index, step: int = 1, start: Index = 0, hot: bool = False
+    ) -> Iterator[Value]:
+        """A `hot` loop has first call on the registers."""
         counter = Variable(self.index(start))
         with self.forever() as loop:
             index = counter.get()
-            loop.exit_if(index >= stop)
+            loop.exit_if(index >= stop, hot)
             yield index
             counter.set(index + step)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gradwire.dtypes import INT32, Shape, lowest
 from gradwire.errors import ArgumentError, ShapeError, brief
-from gradwire.graph import Tangents, Tensor
+from gradwire.graph import Primitive, Spec, Tangents, Tensor
 from gradwire.ops import reductions
 from gradwire.ops.arithmetic import clip
 from gradwire.ops.choosing import where
@@ -19,11 +19,13 @@ from gradwire.primitives.movement import (
     SUM,
     broadcast,
     concat,
+    flip,
     full,
     move_axis,
     permute,
     positions,
     reshape,
+    swap_last_axes,
     take_range,
 )
 from gradwire.primitives.operands import (
@@ -35,7 +37,7 @@ from gradwire.primitives.operands import (
     in_float32,
     promote,
 )
-from gradwire.primitives.rules import resized
+from gradwire.primitives.rules import multilinear, resized
 from gradwire.primitives.windows import windows
 from gradwire.registry import op
 
@@ -54,6 +56,10 @@ class Slide(NamedTuple):
     after: int
     stops: int
     overhang: int  # How far the last window reaches past the padding, with `ceil_mode`.
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.gap
 
 
 def _each(name: str, given: Sizes, count: int, least: int) -> Shape:
@@ -126,6 +132,53 @@ def patches(x: Tensor, first_axis: int, moves: Sequence[Slide], fill: float) -> 
     return x
 
 
+def _patch_rows(x: Tensor, sizes: Shape, moves: Sequence[Slide]) -> Tensor:
+    """From [..., images, pixels, channels] to a matrix with a row for each place of the window."""
+    *batch, images, _, channels = x.shape
+    seen = patches(reshape(x, (*batch, images, *sizes, channels)), len(batch) + 1, moves, 0)
+    seen = move_axis(seen, len(batch) + 1 + len(sizes), seen.ndim - 1)
+    rows = images * math.prod(one.stops for one in moves)
+    return reshape(seen, (*batch, rows, channels * math.prod(one.taps for one in moves)))
+
+
+def _correlated(x: Tensor, w: Tensor, *, sizes: Shape, moves: Sequence[Slide]) -> Spec:
+    return Spec((*x.shape[:-2], math.prod(one.stops for one in moves), w.shape[-1]), x.dtype)
+
+
+def _correlate(x: Tensor, w: Tensor, **attrs: Any) -> Tensor:
+    return reshape(MATMUL(_patch_rows(x, **attrs), w), _correlated(x, w, **attrs).shape)
+
+
+def _correlate_transpose(dy: Tensor, y: Tensor, position: int) -> Tensor:
+    (x, w), sizes, moves = y.args, y.attrs["sizes"], y.attrs["moves"]
+    *batch, _, outs = w.shape
+    if position:
+        rows = _patch_rows(x, sizes, moves)
+        return MATMUL(swap_last_axes(rows), reshape(dy, (*rows.shape[:-1], outs)))
+    # Reversing the list of all taps mirrors the kernel along every axis.
+    taps = math.prod(one.taps for one in moves)
+    mirrored = swap_last_axes(flip(reshape(w, (*batch, taps, x.shape[-1], outs)), len(batch)))
+    back = tuple(
+        one._replace(before=one.reach - one.before, after=one.reach - one.after, stops=size)
+        for one, size in zip(moves, sizes, strict=True)
+    )
+    kernel = reshape(mirrored, (*batch, taps * outs, x.shape[-1]))
+    return CORRELATE(dy, kernel, sizes=tuple(one.stops for one in moves), moves=back)
+
+
+# A convolution in steps of 1. Its gradient is another, where that of its formula would spread
+# every patch out in memory.
+CORRELATE: Primitive = Primitive(
+    "correlate",
+    "routine",
+    infer=_correlated,
+    formula=_correlate,
+    jvp=multilinear,
+    transpose=_correlate_transpose,
+)
+_FEWEST_CORRELATED_CHANNELS = 8  # With fewer, the gradient's product would be too narrow.
+
+
 @op
 @in_float32
 def conv(
@@ -156,17 +209,24 @@ def conv(
     rank, (outs, ins, *kernel) = len(moves), w.shape
     places = (x.shape[0], *(one.stops for one in moves))
     # With the channels last, a patch is a few long runs of memory, and the output is a matrix.
-    seen = patches(move_axis(x, 1, rank + 1), 1, moves, 0)
-    seen = reshape(move_axis(seen, rank + 1, seen.ndim - 1), (*places, *kernel, group, ins))
-    w = reshape(w, (group, outs // group, ins, *kernel))
-    if ins == 1 and group > 1:  # Depthwise: the products are too thin for a matrix kernel.
-        terms = seen * permute(w[:, :, 0], (*range(2, rank + 2), 0, 1))
-        y = SUM(terms, axes=tuple(range(rank + 1, 2 * rank + 1)))
+    x, w = move_axis(x, 1, rank + 1), reshape(w, (group, outs // group, ins, *kernel))
+    depth = ins * math.prod(kernel)
+    columns = reshape(permute(w, (0, *range(3, rank + 3), 2, 1)), (group, depth, outs // group))
+    is_plain = all(one.step == 1 and max(one.before, one.after) <= one.reach for one in moves)
+    if is_plain and group == 1 and ins >= _FEWEST_CORRELATED_CHANNELS:
+        pixels = reshape(x, (x.shape[0], math.prod(x.shape[1:-1]), ins))
+        y = CORRELATE(
+            pixels, reshape(columns, (depth, outs)), sizes=x.shape[1:-1], moves=tuple(moves)
+        )
     else:
-        depth = ins * math.prod(kernel)
-        rows = reshape(move_axis(seen, seen.ndim - 2, 0), (group, math.prod(places), depth))
-        columns = reshape(permute(w, (0, *range(3, rank + 3), 2, 1)), (group, depth, outs // group))
-        y = move_axis(MATMUL(rows, columns), 0, 1)
+        seen = patches(x, 1, moves, 0)
+        seen = reshape(move_axis(seen, rank + 1, seen.ndim - 1), (*places, *kernel, group, ins))
+        if ins == 1 and group > 1:  # Depthwise: the products are too thin for a matrix kernel.
+            terms = seen * permute(w[:, :, 0], (*range(2, rank + 2), 0, 1))
+            y = SUM(terms, axes=tuple(range(rank + 1, 2 * rank + 1)))
+        else:
+            rows = reshape(move_axis(seen, seen.ndim - 2, 0), (group, math.prod(places), depth))
+            y = move_axis(MATMUL(rows, columns), 0, 1)
     y = reshape(y, (*places, outs))
     for one in biases:
         if one.shape != (outs,):

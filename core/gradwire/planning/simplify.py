@@ -17,6 +17,7 @@ from gradwire.graph import (
     topological,
     tracing,
 )
+from gradwire.ops.images import CORRELATE
 from gradwire.ops.products import MATMUL
 from gradwire.primitives import movement
 from gradwire.primitives.elementwise import CAST, COMPLEX, IMAG, REAL, REQUIRE, WHERE, cast
@@ -39,7 +40,7 @@ def simplify(
     graph: Graph, expand: Callable[[Primitive], bool] = lambda p: p.numpy is None
 ) -> Graph:
     """Rebuild the graph, with each primitive that `expand` picks replaced by its formula."""
-    has_images = any(node.primitive is WINDOWS for node in topological(graph.outputs))
+    has_images = any(node.primitive in (WINDOWS, CORRELATE) for node in topological(graph.outputs))
     with tracing():
         return Graph(graph.inputs, _Simplifier(expand, has_images).rebuild(graph.outputs, {}))
 
