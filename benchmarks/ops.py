@@ -19,7 +19,7 @@ from gradwire.ops.reference import describe_ops
 SIZES = {"small": (32, 64), "large": (1024, 1024)}
 # Each of these is one call of SciPy or LAPACK.
 LIBRARY_CALLS = {
-    *("lgamma", "digamma", "bessel_i0e", "bessel_i1e", "igamma", "igammac", "polygamma", "zeta"),
+    *("igamma", "igammac", "polygamma", "zeta"),
     *("cholesky", "slogdet", "triangular_solve"),
 }
 

@@ -32,6 +32,48 @@ def scaled_erfc(t: Any) -> Any:
     return mp.erfc(a) * mp.exp(a * a) * (a + 2.5)
 
 
+def relative(function: Callable[[Any], Any], low: float, high: float) -> Fit:
+    return Fit(function, lambda t: 1 / function(t), low, high)
+
+
+def bessel_fits(order: int) -> dict[str, Fit]:
+    def near(t: Any) -> Any:
+        a = 8 * (1 + t) / (3 - t)
+        return mp.besseli(order, a) * mp.exp(-a) * (a + 8) * ((a + 8) / a) ** order
+
+    def far(t: Any) -> Any:
+        a = 16 / (1 + t)
+        return mp.besseli(order, a) * mp.exp(-a) * mp.sqrt(a)
+
+    return {f"i{order}e_near": relative(near, -1, 1), f"i{order}e_far": relative(far, -1, 1)}
+
+
+def from_1_to_8(function: Callable[[Any], Any]) -> Fit:
+    return relative(lambda t: function(3 * (1 + t) / (1 - t)), -1 / 2, 5 / 11)
+
+
+def from_8_on(function: Callable[[Any], Any], weight: float) -> Fit:
+    return Fit(lambda z: function(1 / mp.sqrt(z)), lambda z: weight, 0, 1 / 64)
+
+
+def special_fits() -> dict[str, Fit]:
+    """These are evaluated in float64, and leave float32 results all but correctly rounded."""
+    root = mp.findroot(mp.digamma, 1.5)
+    return {
+        **bessel_fits(0),
+        **bessel_fits(1),
+        "lgamma_near": from_1_to_8(lambda x: mp.loggamma(x) / (x - 1) / (x - 2)),
+        "lgamma_far": from_8_on(
+            lambda x: x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2),
+            1 / 64,
+        ),
+        "digamma_near": from_1_to_8(lambda x: mp.digamma(x) / (x - root)),
+        "digamma_far": from_8_on(lambda x: x * x * (mp.log(x) - 0.5 / x - mp.digamma(x)), 1 / 128),
+        "trigamma_near": from_1_to_8(lambda x: x * mp.psi(1, x)),
+        "trigamma_far": from_8_on(lambda x: x * mp.psi(1, x) - 0.5 / x, 1),
+    }
+
+
 def fits(bits: int) -> dict[str, Fit]:
     erf_end, erfc_end = (4, 10.5) if bits == 32 else (6, 28)
     log = odd(mp.atanh, 0.1716)
@@ -73,6 +115,11 @@ def main() -> None:
         )
         for bits, ulp in ((32, 2.0**-24), (64, 2.0**-53))
         for name, fit in fits(bits).items()
+    }
+    table |= {
+        (name, bits): tuple(shortest(fit, tolerance))
+        for bits, tolerance in ((32, 2.0**-29), (64, 2.0**-54))
+        for name, fit in special_fits().items()
     }
     OUTPUT.write_text(
         '"""Coefficients from the constant term up, by name and bits. '

@@ -119,6 +119,34 @@ def test_functions_of_two_numbers(name, dtype, count):
     assert worst_ulps(name, actual, x, y) <= MOST_ULPS
 
 
+SPECIAL = {
+    "bessel_i0e": (gw.bessel_i0e, lambda x: mp.besseli(0, x) * mp.exp(-x)),
+    "bessel_i1e": (gw.bessel_i1e, lambda x: mp.besseli(1, x) * mp.exp(-x)),
+    "lgamma": (gw.lgamma, mp.loggamma),
+    "digamma": (gw.digamma, mp.digamma),
+    "trigamma": (gw.grad(lambda x: gw.sum(gw.digamma(x))), lambda x: mp.psi(1, x)),
+}
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("float32", 0.55), ("float64", 6)])
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_functions(name, dtype, most):
+    """Positive numbers are judged by mpmath. The rest, where digits cancel, by SciPy."""
+    (function, exact), x = SPECIAL[name], samples(dtype, 100)
+    x = np.concatenate([x, np.arange(-4, 10, dtype=dtype)])
+    expected = function(x)
+    ordinary = np.isfinite(expected) & (expected != 0) & (x > 0)
+    wanted = [exact(mp.mpf(float(one))) for one in x[ordinary]]
+    for target in TARGETS.values():
+        (actual,) = compiled(function, x, target=target)
+        rtol, atol = 2e-7 if dtype == "float32" else 1e-11, np.finfo(dtype).smallest_subnormal
+        np.testing.assert_allclose(actual, expected, rtol, atol)
+        zeros = expected == 0
+        np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
+        errors = [float(abs(float(y) - z)) for y, z in zip(actual[ordinary], wanted, strict=True)]
+        assert (errors / np.spacing(abs(expected[ordinary]))).max() <= most
+
+
 @pytest.mark.parametrize("a", [1e-3, 0.3, 1, 2.5, 17, 150, 900, 20_000])
 def test_igamma_grad_a(a):
     xs = np.array([a * 0.5, a * 0.97, a, a + 3.9, a + 4.1, a + 3 * a**0.5 + 9])

@@ -81,6 +81,31 @@ def test_convolutions_of_any_shape_read_their_patches_in_place(seed):
     check_compiled(function, *arrays, target=[*TARGETS.values()][seed % len(TARGETS)])
 
 
+@each_target
+@pytest.mark.parametrize("shape", [(256, 2), (257, 3), (1001, 8), (383, 47)])
+def test_short_rows_meet_their_own_columns(target, shape):
+    def function(x, row, other):
+        return gw.where(row > 0, x * row[::-1], other[1:]), gw.tanh(x - row) * other[0]
+
+    x, row, other = normal(shape, shape[1], shape[1] + 1)
+    check_compiled(function, x, row, other, target=target)
+    check_compiled(
+        lambda x, row, other: x * row + other[1:] * other[0], x, row, other, target=target
+    )
+
+
+@each_target
+@pytest.mark.parametrize("shape", [(8, 2), (17, 13), (33, 17), (41, 65), (3, 19, 129), (9, 700)])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_neighbouring_rows_are_reduced_apart(target, shape, dtype):
+    (x,) = normal(shape)
+    check_compiled(
+        lambda x: (gw.sum(x, -1), gw.var(x, -1), gw.argmin(x, -1), gw.any(x > 6, -1)),
+        abs(x).astype(dtype),
+        target=target,
+    )
+
+
 def test_a_convolution_keeps_one_padded_copy_of_its_images():
     x, w = normal((2, 16, 30, 30), (4, 16, 5, 5))
     assert schedule_of(lambda x, w: gw.conv(x, w, pads=2), x, w).arena_bytes < 2 * x.nbytes
@@ -179,7 +204,7 @@ def test_temporaries_share_memory():
 def test_ops_left_to_numpy_run_between_compiled_stretches():
     def function(x, table=np.arange(6.0)):  # noqa: B008
         h = gw.exp(x) + table
-        return gw.sum(gw.lgamma(h[:, ::-1]) * h, 0), gw.digamma(gw.lgamma(h) + 3).T, h
+        return gw.sum(gw.igamma(2, h[:, ::-1]) * h, 0), gw.zeta(gw.igamma(h, 2) + 3, 1).T, h
 
     check_compiled(function, *normal((5, 6), dtype="float64"))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from gradwire.cpu import transcendental
+from gradwire.cpu import special, transcendental
 from gradwire.cpu.frame import LARGEST_SHUFFLED_STRIDE, TYPES, Frame, Point
 from gradwire.dtypes import FLOAT16, UINT8, DType
 from gradwire.lowering.kernels import Access, Instruction, Kernel, Store
@@ -87,6 +87,7 @@ ELEMENTWISE: dict[str, Callable[..., Value] | None] = {
         for name in ("sqrt", "floor", "ceil", "rint", "trunc")
     },
     **transcendental.FUNCTIONS,
+    **special.FUNCTIONS,
     "cast": None,  # These two need more than their operands.
     "require": None,
 }
@@ -95,7 +96,10 @@ ELEMENTWISE: dict[str, Callable[..., Value] | None] = {
 def weight(kernel: Kernel) -> int:
     """About how many machine instructions the body takes."""
     heavy = (*transcendental.FUNCTIONS, "pow", "truncate_mod", "quotient")
-    return sum(25 if one.op in heavy else one.op != "constant" for one in kernel.body)
+    return sum(
+        100 if one.op in special.FUNCTIONS else 25 if one.op in heavy else one.op != "constant"
+        for one in kernel.body
+    )
 
 
 def seconds(kernel: Kernel) -> float:

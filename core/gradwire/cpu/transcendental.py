@@ -26,8 +26,9 @@ def _fraction_bits(x: Value) -> int:
     return 23 if x.type == F32 else 52
 
 
-def _polynomial(name: str, x: Value) -> Value:
-    coefficients = POLYNOMIALS[name, x.type.bits]
+def polynomial(name: str, x: Value, bits: int = 0) -> Value:
+    """`bits` picks the fit for another type than that of `x`."""
+    coefficients = POLYNOMIALS[name, bits or x.type.bits]
     if len(coefficients) < 12:
         return _horner(coefficients, x)
     square = x * x  # Two short chains run faster than one long one.
@@ -45,7 +46,7 @@ def _signed_as(y: Value, x: Value) -> Value:
     return y.intrinsic("copysign", x)
 
 
-def _or_libm(result: Value, unusual: Value, name: str, *args: Value) -> Value:
+def or_libm(result: Value, unusual: Value, name: str, *args: Value) -> Value:
     """Hand the rare lanes that a fast formula cannot do to the C library."""
     function, type = result.function, result.type
     result, *operands = result.matched(*args)
@@ -78,7 +79,7 @@ def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value, Value]
     for part in _LN2[x.type.bits]:
         x = whole.fma(-part, x)
     r = x + low if low else x
-    return (r * r).fma(_polynomial("exp", r), r), whole, n
+    return (r * r).fma(polynomial("exp", r), r), whole, n
 
 
 def _scale_in_one_step(y: Value, power: Value) -> Value:
@@ -133,7 +134,7 @@ def log(x: Value, low: Value | None = None) -> Value:
     ln2_high, ln2_low = _LN2[x.type.bits]
     s, half_square = f / (f + 2), f * f * 0.5
     z = s * s
-    rest = s.fma(z.fma(_polynomial("log", z), half_square), e.fma(ln2_low, low or 0))
+    rest = s.fma(z.fma(polynomial("log", z), half_square), e.fma(ln2_low, low or 0))
     y = e.fma(ln2_high, f - (half_square - rest))
     special = x.eq(0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(y, special)
@@ -154,7 +155,7 @@ def pow(x: Value, y: Value) -> Value:
     s = f * inverse
     s_low = (-s).fma(f - (divisor - 2), (-s).fma(divisor, f)) * inverse
     z = s * s
-    tail = (s * z).fma(_polynomial("log", z), e.fma(ln2_low, s_low.fma(z, s_low) * 2))
+    tail = (s * z).fma(polynomial("log", z), e.fma(ln2_low, s_low.fma(z, s_low) * 2))
     big = e * ln2_high
     high = big + s * 2
     low = (big - high) + s * 2 + tail
@@ -166,7 +167,7 @@ def pow(x: Value, y: Value) -> Value:
     is_odd = is_whole & (y * 0.5).intrinsic("floor").ne(y * 0.5)
     result = ((x < 0) & ~is_whole).choose(math.nan, is_odd.choose(_signed_as(size, x), size))
     ordinary = (abs(x) < math.inf) & (abs(y) <= 64)
-    return _or_libm(y.eq(0).choose(1, result), ~ordinary, "pow", x, y)
+    return or_libm(y.eq(0).choose(1, result), ~ordinary, "pow", x, y)
 
 
 def _circle(name: str) -> Callable[[Value], Value]:
@@ -176,8 +177,8 @@ def _circle(name: str) -> Callable[[Value], Value]:
         for part in _HALF_PI[x.type.bits]:
             r = whole.fma(-part, r)
         z = r * r
-        sine = (r * z).fma(_polynomial("sin", z), r)
-        cosine = z.fma(z.fma(_polynomial("cos", z), -0.5), 1)
+        sine = (r * z).fma(polynomial("sin", z), r)
+        cosine = z.fma(z.fma(polynomial("cos", z), -0.5), 1)
         quadrant = quadrant + 1 if name == "cos" else quadrant
         is_odd = (quadrant & 1).ne(0)
         y = is_odd.choose(cosine, sine)
@@ -186,7 +187,7 @@ def _circle(name: str) -> Callable[[Value], Value]:
         else:
             y = (quadrant & 2).ne(0).choose(-y, y)
         y = y if name == "cos" else (x.bits() < 0).choose(-y, y)
-        return _or_libm(y, abs(x) > _pick(x, 2**16, 2**30), name, x)
+        return or_libm(y, abs(x) > _pick(x, 2**16, 2**30), name, x)
 
     return function
 
@@ -202,7 +203,7 @@ def atan2(y: Value, x: Value) -> Value:
     small, large = steep.choose(abs(x), abs(y)), steep.choose(abs(y), abs(x))
     t = small.eq(large).choose(large.ne(0).to(x.type), small / large)
     z = t * t
-    angle = (t * z).fma(_polynomial("atan", z), t)
+    angle = (t * z).fma(polynomial("atan", z), t)
     is_left = x.bits() < 0
     shallow = is_left.choose(_from_right_angles(2, angle), angle)
     return _signed_as(
@@ -215,7 +216,7 @@ def _small_asin(x: Value) -> tuple[Value, Value]:
     is_large = abs(x) > 0.5
     z = is_large.choose((1 - abs(x)) * 0.5, x * x)
     s = is_large.choose(z.intrinsic("sqrt"), abs(x))
-    return is_large, (s * z).fma(_polynomial("asin", z), s)
+    return is_large, (s * z).fma(polynomial("asin", z), s)
 
 
 def asin(x: Value) -> Value:
@@ -236,12 +237,12 @@ def tanh(x: Value) -> Value:
 
 def sinh(x: Value) -> Value:
     e = _moderate_expm1(abs(x))
-    return _or_libm(_signed_as((e + e / (e + 1)) * 0.5, x), abs(x) > _pick(x, 88, 709), "sinh", x)
+    return or_libm(_signed_as((e + e / (e + 1)) * 0.5, x), abs(x) > _pick(x, 88, 709), "sinh", x)
 
 
 def cosh(x: Value) -> Value:
     e = exp(abs(x))
-    return _or_libm(e.fma(0.5, 0.5 / e), abs(x) > _pick(x, 88, 709), "cosh", x)
+    return or_libm(e.fma(0.5, 0.5 / e), abs(x) > _pick(x, 88, 709), "cosh", x)
 
 
 def _inverse_hyperbolic(x: Value, excess: Value) -> Value:
@@ -266,8 +267,8 @@ def atanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     a = abs(x).at_most(_pick(x, 4, 6))
-    near = a.fma(_polynomial("erf_near", a * a), a)
-    q, _, n = _exp_parts(_polynomial("erf_far", a - 2))
+    near = a.fma(polynomial("erf_near", a * a), a)
+    q, _, n = _exp_parts(polynomial("erf_far", a - 2))
     scale = _power_of_two(n, x)
     return _signed_as((a > 1).choose((-scale).fma(q, 1 - scale), near), x)
 
@@ -275,19 +276,19 @@ def erf(x: Value) -> Value:
 def erfc(x: Value) -> Value:
     a = abs(x).at_most(_pick(x, 10.5, 28))
     inverse = 1 / (a + 2.5)
-    factor = _polynomial("erfc", (a - 2.5) * inverse) * inverse
+    factor = polynomial("erfc", (a - 2.5) * inverse) * inverse
     # exp(-a * a), with the square never rounded before its large part has been taken off.
     whole, n = _nearest_multiple(a * a, -1 / math.log(2))
     ln2_high, ln2_low = _LN2[x.type.bits]
     r = whole.fma(-ln2_low, (-a).fma(a, whole * -ln2_high))
-    y = _scaled(factor.fma((r * r).fma(_polynomial("exp", r), r), factor), whole, n)
+    y = _scaled(factor.fma((r * r).fma(polynomial("exp", r), r), factor), whole, n)
     return (x < 0).choose(2 - y, y)
 
 
 def hypot(x: Value, y: Value) -> Value:
     square = x.fma(x, y * y)
     ordinary = (square < math.inf) & ((square > _pick(x, 1e-30, 1e-290)) | (x.eq(0) & y.eq(0)))
-    return _or_libm(square.intrinsic("sqrt"), ~ordinary, "hypot", x, y)
+    return or_libm(square.intrinsic("sqrt"), ~ordinary, "hypot", x, y)
 
 
 def fmod(x: Value, y: Value) -> Value:
@@ -295,7 +296,7 @@ def fmod(x: Value, y: Value) -> Value:
     quotient = (a / b).intrinsic("floor")
     rest = (-quotient).fma(b, a)  # Exact. It is negative only if the division rounded up.
     ordinary = (quotient < 2.0 ** (_fraction_bits(x) - 1)) & (b < math.inf)
-    return _or_libm(_signed_as((rest < 0).choose(rest + b, rest), x), ~ordinary, "fmod", x, y)
+    return or_libm(_signed_as((rest < 0).choose(rest + b, rest), x), ~ordinary, "fmod", x, y)
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -20,7 +20,7 @@ from gradwire.cuda.program import Program
 from gradwire.dtypes import FLOAT64
 from gradwire.errors import DataError
 from gradwire.graph import CONSTANT, Graph, Tensor, tracing, variable
-from gradwire.ops.special import _MOST_NEGATIVE_TERMS
+from gradwire.ops.special import MOST_NEGATIVE_TERMS
 from gradwire.planning.backend import Resident, Unit, call_native
 from gradwire.planning.cache import Cache
 from gradwire.planning.cost import estimate
@@ -42,7 +42,7 @@ def _require(ok: Resident, x: Resident, **attrs: object) -> Resident:
 
 
 def _bounded(q: Resident) -> Resident:
-    return cupy.where(q < -_MOST_NEGATIVE_TERMS, np.nan, q)
+    return cupy.where(q < -MOST_NEGATIVE_TERMS, np.nan, q)
 
 
 def _polygamma(n: Resident, x: Resident) -> Resident:
@@ -63,6 +63,7 @@ _FUNCTIONS: dict[str, Callable[..., Resident]] = {
     "igammac": special.gammaincc,
     "zeta": lambda x, q: special.zeta(x, _bounded(q)),
     "polygamma": _polygamma,
+    "trigamma": lambda x: _polygamma(cupy.ones_like(x), x),
     "inverse": cupy.linalg.inv,
     # Looked up at first use, since its module cannot be imported without cuBLAS.
     "triangular_solve": lambda a, b, lower: cupyx.scipy.linalg.solve_triangular(a, b, lower=lower),

@@ -8,6 +8,7 @@ from gradwire.dtypes import Array
 from gradwire.graph import Graph
 from gradwire.lowering.in_place import write_in_place
 from gradwire.lowering.kernels import Schedule, Stage
+from gradwire.lowering.long_rows import with_long_rows
 from gradwire.lowering.merge import merge
 from gradwire.lowering.pieces import cut_reductions
 from gradwire.lowering.staging import stage
@@ -39,7 +40,9 @@ def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
     arguments = inputs + outputs[carried:]
     if staged:
-        stages = stage(cut_reductions(kernels, buffers), arguments, buffers)
+        stages = with_long_rows(
+            stage(cut_reductions(kernels, buffers), arguments, buffers), buffers
+        )
     else:
         stages = [Stage([one]) for one in kernels]
     schedule = Schedule(buffers, arguments, stages)

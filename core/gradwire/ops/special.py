@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwire.dtypes import Array
 from gradwire.errors import DerivativeError
-from gradwire.graph import Tensor
+from gradwire.graph import Primitive, Tensor
 from gradwire.ops.arithmetic import sign
 from gradwire.ops.choosing import where
 from gradwire.ops.declare import FLOAT, Unary, apply, unary
@@ -44,6 +44,13 @@ def _function(name: str, doc: str, scipy_name: str, slope: Rule, flops: int = 20
     )
 
 
+def _numpy_lgamma(x: Array) -> Any:
+    y = np.asarray(_scipy("gammaln")(x))
+    tiny = abs(x) < np.finfo(x.dtype).tiny  # SciPy's overflows for these.
+    y[tiny] = -np.log(abs(x[tiny]))
+    return y
+
+
 def _bell(x: Tensor) -> Tensor:
     return exp(-(x * x)) * (2 / math.sqrt(math.pi))
 
@@ -61,9 +68,16 @@ def _i1e_slope(y: Tensor, x: Tensor) -> Tensor:
 
 erf = _function("erf", "The error function.", "erf", lambda y, x: _bell(x), 30)
 erfc = _function("erfc", "Compute `1 - erf(x)`, accurately.", "erfc", lambda y, x: -_bell(x), 40)
-lgamma = _function("lgamma", "Compute `log(abs(gamma(x)))`.", "gammaln", lambda y, x: digamma(x))
+lgamma = unary(
+    "lgamma",
+    "Compute `log(abs(gamma(x)))`.",
+    FLOAT,
+    _numpy_lgamma,
+    lambda dx, y, x: dx * digamma(x),
+    flops=200,
+)
 digamma: Unary = _function(
-    "digamma", "The derivative of `lgamma`.", "psi", lambda y, x: polygamma(1, x)
+    "digamma", "The derivative of `lgamma`.", "psi", lambda y, x: TRIGAMMA(x)
 )
 bessel_i0e: Unary = _function(
     "bessel_i0e",
@@ -86,7 +100,7 @@ def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
 
 def _numpy_zeta(x: Array, q: Array) -> Any:
     # SciPy adds a term for each unit from a negative q up to zero.
-    return _scipy("zeta")(x, np.where(q < -_MOST_NEGATIVE_TERMS, np.nan, q))
+    return _scipy("zeta")(x, np.where(q < -MOST_NEGATIVE_TERMS, np.nan, q))
 
 
 def _numpy_polygamma(n: Array, x: Array) -> Any:
@@ -96,7 +110,7 @@ def _numpy_polygamma(n: Array, x: Array) -> Any:
     return np.where((n >= 0) & (n % 1 == 0), y, np.nan)
 
 
-_MOST_NEGATIVE_TERMS = 10_000
+MOST_NEGATIVE_TERMS = 10_000
 IGAMMA = elementwise(
     "igamma",
     _scipy("gammainc"),
@@ -119,6 +133,12 @@ IGAMMA_GRAD_A = elementwise(
         dx * where((x == 0) & (a > 1), 0, _gamma_density(a, x) * (log(x) - digamma(a)))
     ),
     flops=5000,
+)
+TRIGAMMA: Primitive = elementwise(  # The one order that is needed often enough to compile.
+    "trigamma",
+    lambda x: _numpy_polygamma(np.ones_like(x), x),
+    lambda dx, y, x: dx * polygamma(2, x),
+    flops=2000,
 )
 POLYGAMMA = elementwise(
     "polygamma",
