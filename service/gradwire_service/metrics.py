@@ -18,6 +18,7 @@ COUNTERS = {
     "compilations": "Plans compiled.",
     "compilation_failures": "Plans that failed to compile, and stay interpreted.",
     "compilation_seconds": "Time spent compiling.",
+    "batched_requests": "Predictions that were run together with others.",
     "training_runs": "Training runs that stored a version.",
     "training_steps": "Optimiser steps of those runs.",
     "job_failures": "Background jobs that failed.",

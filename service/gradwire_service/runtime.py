@@ -1,8 +1,10 @@
 """What a worker keeps between requests, and what a handler gets for one request."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from gradwire.dtypes import Array, DType
+from gradwire.models.stacking import Stacker
 from gradwire.planning.interpreter import StopFlag
 from gradwire.planning.plan import NO_WEIGHTS
 from gradwire.planning.weights import Weights
@@ -46,6 +48,13 @@ class NeedsThread(Exception):
         self.lane = lane
 
 
+class Run(NamedTuple):
+    entry: Entry
+    arrays: Sequence[Array]
+    weights: Weights
+    results: Sequence[Array]
+
+
 class Call(Runner):
     """One request's runner. It is on the event loop until it has a stop flag."""
 
@@ -54,17 +63,22 @@ class Call(Runner):
 
     attached = memoryview(b"")  # The raw tensors that followed the JSON.
     only_predicts = False  # The caller's key.
-    is_repeatable = False  # A handler's word that its reply is just its plan's results. See Replay.
+    is_repeatable = False  # A handler's word that its reply is just its plan's results.
+    ask_stacker: Callable[[Runner], Stacker | None] | None = None
+    runs = 0
+    last_run: Run | None = None
 
     def __init__(self, runtime: Runtime, stop: StopFlag | None = None) -> None:
         self.runtime, self.stop, self.backend = runtime, stop, runtime.plans.backend
         self.numbers = runtime.no_numbers
         self.limits, self._known = runtime.settings.limits, runtime.plans.facts
         self.memory = Reservation.for_work(runtime.board, runtime.settings)
-        self.runs: list[tuple[Entry, Sequence[Array], Weights, Sequence[Array]]] = []
 
     def read(self, name: str, tensor: WireTensor, default: DType | None = None) -> Array:
         return self.numbers.read(name, tensor, default)
+
+    def stacker(self) -> Stacker | None:
+        return self.ask_stacker and self.ask_stacker(self)
 
     def reserve(self, size: int) -> None:
         """Hold this much of the server's memory until the request ends. A thread waits for it."""
@@ -106,8 +120,7 @@ class Call(Runner):
     ) -> tuple[Array, ...]:
         self.reserve(entry.plan.cost.peak_bytes - sum(x.nbytes for x in weights.arrays))
         results = super().run(entry, arrays, weights)
-        if self.stop is None:
-            self.runs.append((entry, arrays, weights, results))
+        self.runs, self.last_run = self.runs + 1, Run(entry, arrays, weights, results)
         return results
 
     def expect(self, seconds: float, output_bytes: int = 0) -> None:

@@ -2,9 +2,7 @@
 
 import contextlib
 import gzip
-import http.client
 import json
-import socket
 import time
 import zlib
 
@@ -13,6 +11,7 @@ import pytest
 
 from tests.servers import array, serving, wait_for
 from tests.service.networks import DATA, counter, npz
+from tests.service.raw_client import Wire
 
 
 def body(x):
@@ -22,29 +21,6 @@ def body(x):
 def post(content, *headers, sized=True):
     lines = [b"POST /v1/compute HTTP/1.1", b"Host: localhost", *headers]
     return b"\r\n".join([*lines, *[b"Content-Length: %d" % len(content)] * sized, b"", content])
-
-
-class Wire:
-    def __init__(self, server):
-        self.socket = socket.create_connection(
-            ("127.0.0.1", int(server.url.rpartition(":")[2])), 30
-        )
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.send, self.file = self.socket.sendall, self.socket.makefile("rb")
-
-    def reply(self):
-        status = int(self.file.readline().split()[1])
-        self.headers = http.client.parse_headers(self.file)
-        return status, self.file.read(int(self.headers.get("content-length", 0)))
-
-    def result(self):
-        status, content = self.reply()
-        assert status == 200, content
-        return json.loads(content)["outputs"]["result"]["data"]
-
-    def close(self):
-        self.file.close()
-        self.socket.close()
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from tests.agreement import TARGETS
 
 @pytest.fixture(scope="module", params=TARGETS)
 def decoder(request):
-    return Decoder(Settings(), native.build(TARGETS[request.param]))
+    return Decoder(Settings(), native.Codec(TARGETS[request.param]))
 
 
 def outcome(decode, body):

@@ -2,6 +2,15 @@
 
 from gradwire.models.definition import Definition, Input
 from gradwire.models.model import Initial, Model, create_model
-from gradwire.models.prediction import Question, predict
+from gradwire.models.prediction import Question, predict, stacker
 
-__all__ = ["Definition", "Initial", "Input", "Model", "Question", "create_model", "predict"]
+__all__ = [
+    "Definition",
+    "Initial",
+    "Input",
+    "Model",
+    "Question",
+    "create_model",
+    "predict",
+    "stacker",
+]

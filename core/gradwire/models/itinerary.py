@@ -26,6 +26,10 @@ class Itinerary:
     exact: Traceable | None = None  # One plan for just these rows, if they come often enough.
     calls: int = 0
 
+    @property
+    def is_compiled(self) -> bool:
+        return all(entry.plan.is_compiled for entry, _ in self.steps)
+
     def run(self, arrays: Sequence[Array], weights: Weights, runner: Runner) -> Sequence[Array]:
         if exact := self.exact:
             self.calls += 1

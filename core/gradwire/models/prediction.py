@@ -15,6 +15,7 @@ from gradwire.limits import Limits
 from gradwire.models.definition import Definition, is_free
 from gradwire.models.itinerary import Itinerary
 from gradwire.models.model import Model
+from gradwire.models.stacking import Stacker
 from gradwire.planning.cost import estimate
 from gradwire.planning.simplify import simplify
 from gradwire.planning.weights import fingerprints
@@ -33,6 +34,8 @@ _CALL_SECONDS = 4e-6
 _MOST_ITINERARIES = 32
 _UNKNOWN: Any = None, None, None
 _WEIGHT_BYTES_PER_SECOND = 5e10
+# Stacking calls pays where the weights outgrow the cache, and take longer than each call's rows.
+_WORTH_STACKING_SECONDS, _MOST_STACKED_ROWS = 16e-6, 128
 
 
 class Question(NamedTuple):
@@ -290,7 +293,7 @@ def _planned(
         itinerary = Itinerary(entry.outputs, entry.gradients, [(entry, None)])
     declared = model.definition.inputs
     is_plain = not key.pinned and all(x.dtype == declared[name].dtype for name, x in inputs.items())
-    if is_plain and all(entry.plan.is_compiled for entry, _ in itinerary.steps):
+    if is_plain and itinerary.is_compiled:
         if len(model.itineraries) >= _MOST_ITINERARIES:
             model.itineraries.clear()
         order = [*map(list(inputs).index, declared), *range(len(inputs), len(arrays))]
@@ -326,6 +329,27 @@ def predict(
         by = dict.fromkeys(question.jacobian)
         reply["jacobians"] = {y: {x: next(rest) for x in by} for y in itinerary.outputs}
     return reply
+
+
+def stacker(
+    model: Model,
+    inputs: Mapping[str, Array],
+    question: Question,
+    cotangents: Mapping[str, Array] | None,
+    runner: Runner,
+) -> Stacker | None:
+    """Give what runs calls like this one together, if that is both right and quicker."""
+    key = _asked(model.definition, inputs, question, cotangents, True)[0]
+    trial, proof = _trial(key, runner)
+    if not (proof and key.rows and proof.call_seconds > _WORTH_STACKING_SECONDS):
+        return None
+    if key.rows * proof.row_seconds > 4 * proof.call_seconds:  # Rows cost less than is reckoned.
+        return None
+    most_calls = min(proof.largest_block, _MOST_STACKED_ROWS) // key.rows
+    given = (*trial.inputs, *(trial.cotangents or ()))
+    if most_calls < 2 or any(x.shape[:1] != (TRIAL_ROWS,) or 0 in x.shape for _, x in given):
+        return None
+    return Stacker(functools.partial(_in_blocks, trial, proof), model.weights, key.rows, most_calls)
 
 
 def warm(model: Model, runner: Runner = LIBRARY_RUNNER) -> None:

@@ -15,12 +15,15 @@ from gradwire.native.target import Target, host
 def _llvm() -> Any:
     from llvmlite import binding  # A process that only interprets need not load LLVM.
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding
 
 
 def _machine(target: Target) -> Any:
+    if target.triple != host().triple:  # The others take 12 MB.
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     family = _llvm().Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 

@@ -1,29 +1,30 @@
 """Takes each request from its head to its reply: access, routing, limits, metrics and logs."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from collections.abc import Hashable
+from typing import Any
 
 from gradwire.errors import LimitError
 from gradwire.planning.interpreter import StopFlag
 from gradwire_service.api import access
 from gradwire_service.api.app import ROUTES, create_api, operation_names
-from gradwire_service.api.replay import Replay, Replays
 from gradwire_service.api.routes import Route
-from gradwire_service.api.v2.replay import RawReplay
 from gradwire_service.budget import Reservation
 from gradwire_service.http.asgi import run_asgi, scope_for
-from gradwire_service.http.connection import Connection
+from gradwire_service.http.connection import Answer, Connection
 from gradwire_service.http.head import Head, parse_head
 from gradwire_service.http.inbox import Body
 from gradwire_service.logs import log
 from gradwire_service.metrics import Metrics
-from gradwire_service.problems import JSON_HEADERS, Problem, Reply, problem_reply
+from gradwire_service.problems import Problem, Reply, problem_reply
+from gradwire_service.replay.replays import Replay, Replays
 from gradwire_service.runtime import Call, NeedsThread, Runtime
+from gradwire_service.wire.decode import Numbers
 from gradwire_service.wire.scanner import PADDING
 
 _QUICK_BODY_BYTES = 1 << 20
@@ -101,7 +102,7 @@ class _Target:
             self._meter = self.front.metrics.meters[self.route.handler.__name__]
             self.arguments = arguments | self.route.header_arguments(head.headers)
             self._key = repr((head.path, head.query, self.arguments, self.only_predicts))
-            self.json_length = self.route.json_length(head.headers)
+            self._outline = self.route.outliner(self.front.runtime, head.headers)
             self._check_size(head.length or 0)
 
     def _check_size(self, size: int) -> None:
@@ -111,27 +112,20 @@ class _Target:
                 'split the batch or send "b64" tensors, or raise the setting max_body_bytes',
             )
 
-    def answer(self, body: memoryview) -> Reply | Callable[[Connection], Awaitable[Reply]]:
+    def answer(self, body: memoryview) -> Answer:
         if self._error:
             return self.refusal(self._error)
         return self._answer(b"".join((body, PADDING)))
 
-    def _answer(self, body: bytes) -> Reply | Callable[[Connection], Awaitable[Reply]]:
-        front, depth = self.front, self.front.runtime.settings.max_json_depth
-        key: Any = None
+    def _answer(self, body: bytes) -> Answer:
         try:
-            if self.json_length is not None:
-                replay = front.replays.find(key := (self._key, body[: self.json_length], len(body)))
-                if replay and (reply := replay(body)):
-                    return cast(Reply, reply)
-            elif type(scanned := front.runtime.codec.scan(body, depth)) is tuple:
-                envelope, spans, shapes = scanned
-                replay = front.replays.find(key := (self._key, envelope, shapes))
-                if replay and (text := replay(body, spans, shapes)):
-                    return Reply(200, text, JSON_HEADERS)
-            exchange = _Exchange(self, body)
+            outline, scanned = self._outline(body)
+            replay = self.front.replays.find(key := (self._key, outline))
+            if replay and (reply := replay(body, scanned)):
+                return reply
+            exchange = _Exchange(self, body, scanned, key if outline else None)
             try:
-                return exchange.answer(replay_key=key)
+                return exchange.answer_on_loop()
             except NeedsThread as need:
                 return functools.partial(exchange.answer_on_thread, lane=need.lane)
         except Exception as error:
@@ -156,7 +150,9 @@ class _Target:
         if size > _QUICK_BODY_BYTES:
             return await _Exchange(self, whole).answer_on_thread(connection)
         reply = self._answer(whole)
-        return reply if isinstance(reply, Reply) else await reply(connection)
+        if isinstance(reply, Reply):
+            return reply
+        return await (reply(connection) if callable(reply) else reply)
 
     def refusal(self, error: Exception) -> Reply:
         reply = problem_reply(error, self.head.path)
@@ -188,36 +184,43 @@ class _Target:
 class _Exchange:
     """Answers one body. If it must move to a thread, what it has decoded goes with it."""
 
-    def __init__(self, target: _Target, body: bytes) -> None:
-        self._target, self._body = target, body
-        self._call = Call(target.front.runtime)
+    def __init__(
+        self, target: _Target, body: bytes, scanned: Any = None, outline: Hashable = None
+    ) -> None:
+        self._target, self._body, self._scanned, self._outline = target, body, scanned, outline
+        self._call, self._seen = Call(target.front.runtime), target.front.replays.seen
         self._call.only_predicts = target.only_predicts
-        self._request: Any = None
+        self._decoded: tuple[Any, Numbers] | None = None
 
-    def __del__(self) -> None:
-        del self._call.numbers  # They refer to the call, and the cycle would keep the body.
-
-    def answer(self, stop: StopFlag | None = None, replay_key: Any = None) -> Reply:
+    def _answer(self, stop: StopFlag | None = None) -> tuple[Reply, Replay | None]:
         target, call, route = self._target, self._call, self._target.route
         assert route
-        call.stop = stop
+        call.stop, call.runs, headers = stop, 0, target.head.headers
         try:
-            if self._request is None:
-                self._request, call.numbers = route.decode(call, self._body, target.head.headers)
-            content = route.handler(self._request, call, **target.arguments)
-            reply = route.encode(content, self._request, call, target.head.headers)
-            if replay_key and target.json_length is not None:
-                target.front.replays.note(replay_key, call, lambda: RawReplay(call, content))
-            elif replay_key and reply.headers is JSON_HEADERS:
-                as_b64 = route.wants_b64(self._request)
-                target.front.replays.note(replay_key, call, lambda: Replay(call, content, as_b64))
-            return reply
+            self._decoded = self._decoded or route.decode(call, self._body, self._scanned, headers)
+            request, call.numbers = self._decoded
+            content = route.handler(request, call, **target.arguments)
+            reply = route.encode(content, request, call, headers)
+            if self._outline and call.is_repeatable and call.runs == 1 and call.last_run:
+                transcribe = functools.partial(route.transcript, content, request, call, reply)
+                with contextlib.suppress(LookupError, NeedsThread):
+                    return reply, Replay(call.last_run, call, transcribe)
+            return reply, None
         finally:
             call.memory.release()
+            call.numbers = call.runtime.no_numbers  # They refer to the call, and hold the body.
+
+    def _noted(self, reply: Reply, replay: Replay | None) -> Reply:
+        if replay:
+            self._target.front.replays.note(self._outline, replay, self._seen)
+        return reply
+
+    def answer_on_loop(self) -> Reply:
+        return self._noted(*self._answer())
 
     async def answer_on_thread(self, connection: Connection, lane: str | None = None) -> Reply:
         connection.memory.grow(len(self._body))
         threads = self._target.front.runtime.threads
-        reply = await threads.run(self.answer, connection.gone.wait(), lane)
+        reply = self._noted(*await threads.run(self._answer, connection.gone.wait(), lane))
         connection.memory.hold(len(reply.body))
         return reply

@@ -166,13 +166,27 @@ def read_for(
     }
 
 
-def check_reveals_no_weights(definition: models.Definition, question: models.Question) -> None:
+def _check_reveals_no_weights(definition: models.Definition, question: models.Question) -> None:
     hidden = set(question.outputs or ()) - definition.outputs.keys()
     if question.program is not None or hidden or set(question.wrt) - definition.inputs.keys():
         raise Forbidden(
             "this key gets only the model's outputs, and their gradients by its inputs",
             "leave out the program and the other names, or use a full key",
         )
+
+
+def predicted(
+    model: models.Model,
+    inputs: Mapping[str, Array],
+    question: models.Question,
+    cotangents: Mapping[str, Array] | None,
+    call: Call,
+) -> dict[str, Any]:
+    if call.only_predicts:
+        _check_reveals_no_weights(model.definition, question)
+    call.is_repeatable = not model.definition.sizing_inputs
+    call.ask_stacker = functools.partial(models.stacker, model, inputs, question, cotangents)
+    return models.predict(model, inputs, question, cotangents, call)
 
 
 @routes.post("/v1/models/{name}/predict", PredictReply)
@@ -193,12 +207,9 @@ def predict(request: PredictRequest, call: Call, name: Name) -> dict[str, Any]:
             "outputs": {},
             "gradients": {},
         }
-    call.is_repeatable = not loaded.model.definition.sizing_inputs
-    if call.only_predicts:
-        check_reveals_no_weights(loaded.model.definition, request.question)
     inputs = read_for(loaded.model.definition, request.inputs, call)
     cotangents = None if request.cotangents is None else read_cotangents(request.cotangents, call)
-    reply = models.predict(loaded.model, inputs, request.question, cotangents, call)
+    reply = predicted(loaded.model, inputs, request.question, cotangents, call)
     return {"version": loaded.version.number, **reply}
 
 

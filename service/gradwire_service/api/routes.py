@@ -1,8 +1,8 @@
 """Declares a route with a JSON body once, for both the server and the OpenAPI spec."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import parse_qsl
 
 from fastapi.params import Header
@@ -10,12 +10,15 @@ from pydantic import BaseModel, ValidationError, create_model
 from starlette.routing import compile_path
 
 from gradwire_service.problems import InvalidField, Reply
-from gradwire_service.runtime import Call
+from gradwire_service.replay.transcript import JsonTranscript, Transcript
+from gradwire_service.runtime import Call, Run, Runtime
 from gradwire_service.wire.decode import Numbers, field_problem
 from gradwire_service.wire.encode import encode
 from gradwire_service.wire.fields import Request
 
 _LONGEST_HEADER = 255
+# Gives all of a body but its numbers, or None, and what it found on the way.
+Outliner: TypeAlias = Callable[[bytes], tuple[Hashable, Any]]
 Handler = TypeVar("Handler", bound=Callable[..., dict[str, Any]])
 
 
@@ -68,24 +71,30 @@ class Route:
             )
         return given
 
+    # A route of another protocol has its own forms of the next four. A body ends in PADDING.
+
+    def outliner(self, runtime: Runtime, headers: Mapping[bytes, bytes]) -> Outliner:
+        return runtime.decoder.outline
+
     def decode(
-        self, call: Call, body: bytes, headers: Mapping[bytes, bytes]
+        self, call: Call, body: bytes, scanned: Any, headers: Mapping[bytes, bytes]
     ) -> tuple[Any, Numbers]:
-        """A route of another protocol has its own `decode` and `encode`. `body` ends in PADDING."""
-        return call.runtime.decoder.decode(self.request, body, call.reserve)
-
-    def json_length(self, headers: Mapping[bytes, bytes]) -> int | None:
-        """Where raw tensors follow the JSON, give the place at which they start."""
-        return None
-
-    def wants_b64(self, request: Any) -> bool:
-        return getattr(request, "encoding", None) == "b64"
+        return call.runtime.decoder.decode(self.request, body, call.reserve, scanned)
 
     def encode(
         self, content: dict[str, Any], request: Any, call: Call, headers: Mapping[bytes, bytes]
     ) -> Reply:
-        text = encode(content, self.wants_b64(request), call.runtime.codec, call.reserve)
+        text = encode(content, _wants_b64(request), call.runtime.codec, call.reserve)
         return Reply(call.status or self.status, text)
+
+    def transcript(
+        self, content: dict[str, Any], request: Any, call: Call, reply: Reply, run: Run
+    ) -> Transcript:
+        return JsonTranscript(run, call, content, _wants_b64(request))
+
+
+def _wants_b64(request: Any) -> bool:
+    return getattr(request, "encoding", None) == "b64"
 
 
 class Routes(list[Route]):

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Sequence
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from gradwire_service.budget import Reservation
 from gradwire_service.http.head import MOST_HEAD_BYTES, Head
@@ -29,7 +29,7 @@ class Target(Protocol):
     quick_length: int | None  # The body's, where the request may be answered at once.
     reply_headers: bytes
 
-    def answer(self, body: memoryview) -> "Reply | Later": ...
+    def answer(self, body: memoryview) -> "Answer": ...
 
     async def serve(self, connection: "Connection", body: Body) -> Reply | None: ...
 
@@ -40,6 +40,10 @@ class Target(Protocol):
 
 class Later(Protocol):
     def __call__(self, connection: "Connection") -> Awaitable[Reply]: ...
+
+
+# A future is the cheaper way to answer later: it needs no task.
+Answer: TypeAlias = Reply | asyncio.Future[Reply] | Later
 
 
 class Application(Protocol):
@@ -59,7 +63,7 @@ class Application(Protocol):
 class Connection(asyncio.Protocol):
     def __init__(self, application: Application, server_state: Any) -> None:
         self._application, self._state = application, server_state
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Future[Any] | None = None
         self._wanted = 1  # Bytes that must have come before it is worth looking at them.
         self._moved, self._quiet_seconds, self._unsent = 0, 0.0, 0
         self._is_draining = self._is_lingering = False
@@ -158,7 +162,9 @@ class Connection(asyncio.Protocol):
                 return self._await_body(target, data[start:], stop - start)
             reply = target.answer(memoryview(data)[end:stop])
             if type(reply) is not Reply:
-                return self._start(target, began, data[stop:], reply)  # type: ignore[arg-type]
+                if callable(reply):
+                    return self._start(target, began, data[stop:], reply)
+                return self._await_reply(target, began, data[stop:], reply)  # type: ignore[arg-type]
             if not self._send(target, reply, began):
                 return self._transport.close()
             if self.memory.size and not self._is_blocked:
@@ -208,6 +214,20 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
             self._transport.write_eof()
 
+    def _await_reply(
+        self, target: Target, began: float, rest: bytes, promised: asyncio.Future[Reply]
+    ) -> None:
+        def send(_: object) -> None:
+            error = promised.exception()
+            reply = target.refusal(error) if isinstance(error, Exception) else promised.result()
+            if not self._send(target, reply, began):
+                self._transport.close()
+            self._finish()
+
+        self._inbox.put_back(rest)
+        self._task = promised
+        promised.add_done_callback(send)
+
     def _start(self, target: Target, began: float, rest: bytes, later: Later | None) -> None:
         self._inbox.put_back(rest)
         self._task = task = asyncio.create_task(self._serve(target, began, later))
@@ -225,11 +245,14 @@ class Connection(asyncio.Protocol):
         goes_on = self._streaming == "done"
         if reply and self._streaming is None and not self._is_lingering:
             goes_on = self._send(target, reply, began, closes=not body.is_read)
-        self._task = None
         if not body.is_read:
             self._linger()
         elif not goes_on:
             self._transport.close()
+        self._finish()
+
+    def _finish(self) -> None:
+        self._task = None
         if self.gone.is_set():
             self.memory.release()
         self._go_on()

@@ -26,9 +26,9 @@ _KEEP_FREED_MEMORY = {
 def spawn(
     module: str, keep_fds: Sequence[int] = (), replies: bool = False, env: Mapping[str, str] = {}
 ) -> "subprocess.Popen[bytes]":
-    """Run a module in a fresh interpreter. Its own process group keeps Ctrl-C from it."""
+    """Run a module's `main` in a fresh interpreter. Its own process group keeps Ctrl-C from it."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
+        [sys.executable, "-P", "-m", "gradwire_service.pool.launch", module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE if replies else None,
         pass_fds=keep_fds,

@@ -67,7 +67,3 @@ def main() -> None:
             while wait([work], timeout=1).not_done:
                 children.send(sys.stdout.buffer, None)
             children.send(sys.stdout.buffer, work.result())
-
-
-if __name__ == "__main__":
-    main()

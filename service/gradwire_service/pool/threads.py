@@ -22,7 +22,7 @@ class Threads:
     def __init__(self, settings: Settings, board: Board) -> None:
         self._settings, self._gauges = settings, board.mine
         self._executor = ThreadPoolExecutor(_THREADS, "compute")
-        self._held: set[object] = set()
+        self._held: dict[object, int] = {}  # How many requests each piece of work is for.
         self._lanes = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def _in_turn(
@@ -46,21 +46,23 @@ class Threads:
     async def run(
         self,
         work: Callable[[StopFlag], Result],
-        abandoned: Awaitable[object],
+        abandoned: Awaitable[object] | None = None,
         lane: str | None = None,
+        requests: int = 1,
     ) -> Result:
         """Run `work` until it ends, the deadline passes or the caller has gone."""
-        gone, stop, settings = asyncio.ensure_future(abandoned), StopFlag(1), self._settings
+        gone = asyncio.ensure_future(abandoned or asyncio.Future())
+        stop, settings = StopFlag(1), self._settings
         try:
-            if len(self._held) >= settings.max_queue:
+            if self._gauges[QUEUED] + requests > settings.max_queue:
                 raise QueueFull(
                     f"this worker already holds {settings.max_queue} long requests",
                     "try again shortly, or raise the setting max_queue",
                 )
             # It keeps its place in the queue until its thread has really let go.
             result = asyncio.ensure_future(self._in_turn(work, stop, lane))
-            self._held.add(result)
-            self._gauges[QUEUED] = len(self._held)
+            self._held[result] = requests
+            self._gauges[QUEUED] += requests
             result.add_done_callback(self._forget)
             either: list[asyncio.Future[Any]] = [result, gone]
             await asyncio.wait(either, timeout=settings.max_seconds, return_when="FIRST_COMPLETED")
@@ -78,8 +80,7 @@ class Threads:
             gone.cancel()
 
     def _forget(self, result: asyncio.Future[Any]) -> None:
-        self._held.discard(result)
-        self._gauges[QUEUED] = len(self._held)
+        self._gauges[QUEUED] -= self._held.pop(result)
         if not result.cancelled():
             result.exception()  # Nobody may be left to look at it.
 

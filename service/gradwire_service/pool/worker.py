@@ -90,7 +90,3 @@ def main() -> None:
     server = _Server(Front(runtime), heartbeat)
     gc.freeze()
     server.run()
-
-
-if __name__ == "__main__":
-    main()

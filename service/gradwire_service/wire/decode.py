@@ -5,8 +5,8 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import orjson
@@ -14,8 +14,19 @@ import pybase64
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from gradwire.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, Shape, real_dtype
-from gradwire.errors import LimitError, brief, suggest
+from gradwire.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    Shape,
+    real_dtype,
+)
+from gradwire.errors import GradwireError, LimitError, brief, suggest
 from gradwire.planning.cache import Cache
 from gradwire_service.problems import InvalidField, InvalidTensor, NotJson
 from gradwire_service.settings import Settings
@@ -26,6 +37,8 @@ from gradwire_service.wire.scanner import PADDING, SHAPE_WORDS, TEXT
 from gradwire_service.wire.tensors import Span, WireTensor
 
 Request = TypeVar("Request", bound=BaseModel)
+# `read(body, spans, number, buffer)` tells whether that span filled the buffer.
+Reader: TypeAlias = Callable[[bytes, bytes, int, Array], int]
 _SPAN, _SHAPE = struct.Struct("2q"), struct.Struct(f"{SHAPE_WORDS}q")
 _UNION_TAG = re.compile(
     r"(function-|constrained-|list\[)"
@@ -68,18 +81,33 @@ class Numbers:
         shapes: bytes = b"",
         reserve: Reserve = lambda size: None,
     ) -> None:
-        self._codec, self._limits = decoder.codec, decoder.settings.limits
+        self._decoder, self._codec, self._limits = decoder, decoder.codec, decoder.settings.limits
         self._body, self._spans, self._shapes, self._reserve = body, spans, shapes, reserve
         self.arrays: dict[WireTensor, Array] = {}
-        self.defaults: dict[WireTensor, DType | None] = {}
-        self._direct: dict[int, tuple[Callable[..., int], Array]] = {}
+        self._defaults: dict[WireTensor, DType | None] = {}
+        self._direct: dict[int, tuple[Reader, Array]] = {}  # What native code alone filled.
         self._held_bytes = 0
 
-    def direct_read(self, tensor: WireTensor) -> tuple[Callable[..., int], int, Array] | None:
-        """Where native code alone read a tensor, give that code, the span and what it filled."""
-        if type(tensor.content) is Span and (found := self._direct.get(tensor.content.number)):
-            return found[0], tensor.content.number, found[1]
-        return None
+    def reader(self, tensor: WireTensor, array: Array) -> tuple[Reader, Array]:
+        """Give what reads this tensor from other bodies, and the view of `array` for it to fill."""
+        if found := self._direct.get(tensor.content.number):
+            read, like = found
+            return read, array.reshape(-1).view(like.dtype).reshape(like.shape)
+        if tensor.is_b64 and array.dtype != BOOL:
+            return _read_base64, array.reshape(-1).view(UINT8)
+        decoder, shapes, default = self._decoder, self._shapes, self._defaults[tensor]
+        spec = array.shape, array.dtype
+
+        def read_any(body: bytes, spans: bytes, number: int, buffer: Array) -> bool:
+            try:
+                found = Numbers(decoder, body, spans, shapes).read("", tensor, default)
+            except GradwireError:
+                return False
+            if is_alike := (found.shape, found.dtype) == spec:
+                buffer[...] = found.reshape(-1)
+            return is_alike
+
+        return read_any, array.reshape(-1)
 
     def read(self, name: str, tensor: WireTensor, default: DType | None = None) -> Array:
         """`default` is for a tensor that names no dtype."""
@@ -87,7 +115,7 @@ class Numbers:
         if array is None:
             try:
                 array = self.arrays[tensor] = self._read(tensor, tensor.dtype or default)
-                self.defaults[tensor], self._held_bytes = default, self._held_bytes + array.nbytes
+                self._defaults[tensor], self._held_bytes = default, self._held_bytes + array.nbytes
             except (InvalidTensor, LimitError) as error:
                 error.problem = f"tensor {brief(name)}: {error.problem}"
                 raise
@@ -146,11 +174,12 @@ class Numbers:
         self._limits.check("max_rank", "its rank is", len(shape), "merge some axes")
 
     def _read_natively(self, number: int, shape: list[int], dtype: DType) -> Array | None:
-        codec = self._codec
-        read, kind = (
-            (codec.read_float64, FLOAT64) if dtype.kind == "f" else (codec.read_int64, INT64)
-        )
-        read, kind = (codec.read_float32, dtype) if dtype is FLOAT32 else (read, kind)
+        if dtype is FLOAT32:
+            read, kind = self._codec.read_float32, FLOAT32
+        elif dtype.kind == "f":
+            read, kind = self._codec.read_float64, FLOAT64
+        else:
+            read, kind = self._codec.read_int64, INT64
         wide = np.empty(shape, kind)
         if not read(self._body, self._spans, number, wide):
             return None
@@ -190,6 +219,15 @@ class Numbers:
         return (numbers.reshape(-1).view(dtype) if parts == 2 else numbers).reshape(shape)
 
 
+def _read_base64(body: bytes, spans: bytes, number: int, buffer: Array) -> bool:
+    start, end = _SPAN.unpack_from(spans, number * _SPAN.size)
+    try:
+        buffer.data[:] = pybase64.b64decode(memoryview(body)[start + 1 : end - 1], validate=True)
+    except ValueError:  # Not base64, or padded to another length.
+        return False
+    return True
+
+
 def _from_base64(text: str | memoryview, dtype: DType) -> Array | None:
     try:
         content = pybase64.b64decode(text, validate=True)
@@ -213,11 +251,20 @@ class Decoder:
         # Callers repeat a request with new numbers, so its envelope is checked only once.
         self._requests = Cache[Any](_CACHED_ENVELOPE_BYTES)
 
+    def outline(self, body: bytes) -> tuple[Hashable, Any]:
+        """Give all of a body but its numbers, or None, and what `decode` would scan it for."""
+        scanned = self.codec.scan(body, self.settings.max_json_depth)
+        return scanned[::2] if type(scanned) is tuple else None, scanned
+
     def decode(
-        self, model: type[Request], body: bytes, reserve: Reserve = lambda size: None
+        self,
+        model: type[Request],
+        body: bytes,
+        reserve: Reserve = lambda size: None,
+        scanned: Any = None,
     ) -> tuple[Request, Numbers]:
         """`body` ends in PADDING."""
-        scanned = self.codec.scan(body, self.settings.max_json_depth)
+        scanned = scanned or self.outline(body)[1]
         if type(scanned) is int:
             raise LimitError(
                 f"the JSON is nested past the limit of {self.settings.max_json_depth} levels",

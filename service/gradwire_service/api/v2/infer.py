@@ -10,7 +10,7 @@ from gradwire import models
 from gradwire.dtypes import Array
 from gradwire.errors import brief
 from gradwire.models.definition import is_free
-from gradwire_service.api.models import check_reveals_no_weights
+from gradwire_service.api.models import predicted
 from gradwire_service.api.routes import Routes
 from gradwire_service.api.v2.messages import (
     BARE,
@@ -86,10 +86,8 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
     }
     names = tuple(one.name for one in request.outputs)
     question, paths = _question(definition, names, tuple(cotangents), program)
-    if call.only_predicts:
-        check_reveals_no_weights(definition, question)
-    call.is_repeatable = request.id is None and not definition.sizing_inputs
-    reply = models.predict(loaded.model, inputs, question, cotangents or None, call)
+    reply = predicted(loaded.model, inputs, question, cotangents or None, call)
+    call.is_repeatable &= request.id is None
     outputs: dict[str, Any] = {
         key: functools.reduce(lambda part, step: part[step], path, reply)
         for key, path in paths.items()

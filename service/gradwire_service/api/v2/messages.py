@@ -14,9 +14,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, WithJsonSchem
 
 from gradwire.dtypes import BOOL, DTYPES, UINT8, Array, DType
 from gradwire.errors import brief
-from gradwire_service.api.routes import Route
+from gradwire_service.api.routes import Outliner, Route
+from gradwire_service.api.v2.transcript import RawTranscript
 from gradwire_service.problems import JSON_HEADERS, BadRequest, Headers, InvalidTensor, Reply
-from gradwire_service.runtime import Call
+from gradwire_service.replay.transcript import Transcript
+from gradwire_service.runtime import Call, Run, Runtime
 from gradwire_service.wire.decode import Numbers
 from gradwire_service.wire.encode import LAID_OUT, encode
 from gradwire_service.wire.fields import Integer, NumberOrName, Request
@@ -181,7 +183,7 @@ def lay_out(
     return {LAID_OUT: parts, "raw": raw}
 
 
-def raw_headers(json_length: int) -> Headers:
+def _raw_headers(json_length: int) -> Headers:
     return (b"content-type", b"application/octet-stream"), (LENGTH_HEADER, b"%d" % json_length)
 
 
@@ -191,16 +193,24 @@ def _coding(accepted: bytes) -> bytes | None:
     return max(filter(weights.get, weights), key=weights.__getitem__, default=None)
 
 
+def _json_length(headers: Mapping[bytes, bytes]) -> int | None:
+    """Where raw tensors follow the JSON, give the place at which they start."""
+    text = headers.get(LENGTH_HEADER, b"")
+    return int(text) if text.isdigit() else None
+
+
 class InferRoute(Route):
-    def json_length(self, headers: Mapping[bytes, bytes]) -> int | None:
-        text = headers.get(LENGTH_HEADER, b"")
-        return int(text) if text.isdigit() else None
+    def outliner(self, runtime: Runtime, headers: Mapping[bytes, bytes]) -> Outliner:
+        if LENGTH_HEADER not in headers:
+            return super().outliner(runtime, headers)
+        length = _json_length(headers) or 0
+        return lambda body: ((body[:length], len(body)), None)
 
     def decode(
-        self, call: Call, body: bytes, headers: Mapping[bytes, bytes]
+        self, call: Call, body: bytes, scanned: Any, headers: Mapping[bytes, bytes]
     ) -> tuple[Any, Numbers]:
         if (text := headers.get(LENGTH_HEADER)) is not None:
-            size, length = len(body) - len(PADDING), self.json_length(headers)
+            size, length = len(body) - len(PADDING), _json_length(headers)
             if length is None or length > size:
                 raise BadRequest(
                     f"Inference-Header-Content-Length is {brief(text.decode('latin-1'))}, "
@@ -211,7 +221,7 @@ class InferRoute(Route):
             if length == 0:
                 return BARE, call.numbers
             body = body[:length] + PADDING
-        return super().decode(call, body, headers)
+        return super().decode(call, body, scanned, headers)
 
     def encode(
         self, content: dict[str, Any], request: Any, call: Call, headers: Mapping[bytes, bytes]
@@ -219,7 +229,7 @@ class InferRoute(Route):
         body = encode(content, False, call.runtime.codec, call.reserve)
         extra: Headers = JSON_HEADERS
         if raw := content["raw"]:
-            extra = raw_headers(len(body))
+            extra = _raw_headers(len(body))
             call.reserve(3 * sum(y.nbytes for y in raw))
             body = b"".join([body, *(y.ravel().view(UINT8).data for y in raw)])
         if coding := _coding(headers.get(b"accept-encoding", b"")):
@@ -227,3 +237,12 @@ class InferRoute(Route):
             call.expect(len(body) / _COMPRESSED_BYTES_PER_SECOND)
             body, extra = _COMPRESSORS[coding](body), (*extra, (b"content-encoding", coding))
         return Reply(200, body, extra)
+
+    def transcript(
+        self, content: dict[str, Any], request: Any, call: Call, reply: Reply, run: Run
+    ) -> Transcript:
+        if call.attached.obj:  # The body had the header, and so its outline is the raw kind.
+            return RawTranscript(run, call, content, reply)
+        if content["raw"]:
+            raise LookupError
+        return super().transcript(content, request, call, reply, run)
