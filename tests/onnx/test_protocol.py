@@ -65,6 +65,23 @@ def test_each_repeat_is_computed_afresh(client, binary, coding):
         np.testing.assert_allclose(result.as_numpy("y"), np.tanh(x @ W), atol=1e-6)
 
 
+@pytest.mark.parametrize("binary", [True, False])
+def test_each_repeat_gets_its_own_id(client, binary):
+    for n, name in enumerate(["a1", "b2", "", "c3", "longer", 'q"', "é", "id", "d4", ""] * 2):
+        result = infer(client, {"x": n * X}, ["y"], binary, request_id=name)
+        assert result.get_response().get("id", "") == name
+        np.testing.assert_allclose(result.as_numpy("y"), np.tanh(n * X @ W), atol=1e-5)
+
+
+def test_an_id_among_the_parameters_is_not_the_requests(server, client):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}
+    for outer, inner in [("a", "a"), ("a", "a"), ("b", "c"), (None, "d"), (None, "e")]:
+        fields = {"parameters": {"id": inner}, "inputs": [tensor]} | (
+            {"id": outer} if outer else {}
+        )
+        assert server.client.post("/v2/models/layer/infer", json=fields).json().get("id") == outer
+
+
 def test_defaults_versions_aliases_and_ids(client):
     result = infer(client, {"x": X}, request_id="first")
     assert (result.get_response()["id"], result.get_response()["model_version"]) == ("first", "2")

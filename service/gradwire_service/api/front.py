@@ -202,7 +202,9 @@ class _Exchange:
             content = route.handler(request, call, **target.arguments)
             reply = route.encode(content, request, call, headers)
             if self._outline and call.is_repeatable and call.runs == 1 and call.last_run:
-                transcribe = functools.partial(route.transcript, content, request, call, reply)
+                transcribe = functools.partial(
+                    route.transcript, content, request, call, self._scanned
+                )
                 with contextlib.suppress(LookupError, NeedsThread):
                     return reply, Replay(call.last_run, call, transcribe)
             return reply, None

@@ -88,7 +88,7 @@ class Route:
         return Reply(call.status or self.status, text)
 
     def transcript(
-        self, content: dict[str, Any], request: Any, call: Call, reply: Reply, run: Run
+        self, content: dict[str, Any], request: Any, call: Call, scanned: Any, run: Run
     ) -> Transcript:
         return JsonTranscript(run, call, content, _wants_b64(request))
 

@@ -27,7 +27,7 @@ Outcome: TypeAlias = Sequence[Array] | Exception
 class _Batch:
     def __init__(self, like: Sequence[Array], most: int) -> None:
         self.slots = [np.empty((most, *x.shape), x.dtype) for x in like]
-        self.replies: list[asyncio.Future[Reply]] = []
+        self.replies: dict[asyncio.Future[Reply], Any] = {}  # With what was scanned for each.
 
 
 class Batches:
@@ -48,7 +48,7 @@ class Batches:
         count = len(batch.replies)
         if not self._transcript.fill(body, scanned, [slots[count] for slots in batch.slots]):
             return None
-        batch.replies.append(reply := loop.create_future())
+        batch.replies[reply := loop.create_future()] = scanned
         if count + 1 == self._most:
             self._close()
         return reply
@@ -97,11 +97,11 @@ class Batches:
     def _settle(self, batch: _Batch, outcomes: Sequence[Outcome]) -> None:
         if len(outcomes) > 1:
             metrics.count(self._runtime.board, "batched_requests", len(outcomes))
-        for reply, outcome in zip(batch.replies, outcomes, strict=True):
+        for (reply, scanned), outcome in zip(batch.replies.items(), outcomes, strict=True):
             if isinstance(outcome, Exception):
                 reply.set_exception(outcome)
             else:
-                reply.set_result(self._transcript.write(outcome))
+                reply.set_result(self._transcript.write(outcome, scanned))
 
     def _fail(self, batch: _Batch, error: Exception) -> None:
         for reply in batch.replies:

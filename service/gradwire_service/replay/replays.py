@@ -36,7 +36,7 @@ class Replay:
         if not transcript.fill(body, scanned, transcript.buffers):
             return None
         results = self._native(*self._arrays)
-        return transcript.write(results) if type(results) is tuple else None
+        return transcript.write(results, scanned) if type(results) is tuple else None
 
 
 class Replays:

@@ -28,7 +28,7 @@ class Transcript(ABC):
         """Give False if the numbers are in any way unusual, for the handler to deal with."""
 
     @abstractmethod
-    def write(self, results: Sequence[Array]) -> Reply: ...
+    def write(self, results: Sequence[Array], scanned: Any) -> Reply: ...
 
 
 class JsonTranscript(Transcript):
@@ -56,7 +56,7 @@ class JsonTranscript(Transcript):
                 return False
         return True
 
-    def write(self, results: Sequence[Array]) -> Reply:
+    def write(self, results: Sequence[Array], scanned: Any) -> Reply:
         pieces = self._pieces
         for at, position, write in self._writers:
             pieces[at] = write(results[position])

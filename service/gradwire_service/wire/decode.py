@@ -271,7 +271,7 @@ class Decoder:
                 "flatten it, or raise the setting max_json_depth",
             )
         if scanned is not None:
-            envelope, spans, shapes = scanned
+            envelope, spans, shapes, *_ = scanned
             request = self._requests.get((model, envelope)) or self._check_envelope(model, envelope)
             if request is not None:
                 return request, Numbers(self, body, spans, shapes, reserve)

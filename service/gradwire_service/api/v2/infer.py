@@ -87,13 +87,12 @@ def _infer(request: InferRequest, call: Call, name: str, version: str | None) ->
     names = tuple(one.name for one in request.outputs)
     question, paths = _question(definition, names, tuple(cotangents), program)
     reply = predicted(loaded.model, inputs, question, cotangents or None, call)
-    call.is_repeatable &= request.id is None
     outputs: dict[str, Any] = {
         key: functools.reduce(lambda part, step: part[step], path, reply)
         for key, path in paths.items()
     }
-    fields = {"model_name": name, "model_version": str(loaded.version.number)}
-    fields |= {} if request.id is None else {"id": request.id}
+    fields = {} if request.id is None else {"id": request.id}
+    fields |= {"model_name": name, "model_version": str(loaded.version.number)}
     return lay_out(request, fields, outputs or reply["outputs"], call) | {"given": given}
 
 

@@ -5,7 +5,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,7 +15,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, WithJsonSchem
 from gradwire.dtypes import BOOL, DTYPES, UINT8, Array, DType
 from gradwire.errors import brief
 from gradwire_service.api.routes import Outliner, Route
-from gradwire_service.api.v2.transcript import RawTranscript
+from gradwire_service.api.v2.transcript import (
+    LENGTH_HEADER,
+    RawTranscript,
+    TextTranscript,
+    raw_headers,
+    without_id,
+)
 from gradwire_service.problems import JSON_HEADERS, BadRequest, Headers, InvalidTensor, Reply
 from gradwire_service.replay.transcript import Transcript
 from gradwire_service.runtime import Call, Run, Runtime
@@ -25,7 +31,6 @@ from gradwire_service.wire.fields import Integer, NumberOrName, Request
 from gradwire_service.wire.scanner import PADDING
 from gradwire_service.wire.tensors import WireTensor
 
-LENGTH_HEADER = b"inference-header-content-length"
 DATATYPES = {
     "BOOL": DTYPES["bool"],
     "UINT8": DTYPES["uint8"],
@@ -180,11 +185,7 @@ def lay_out(
             parts[-1] += b',"data":['
             parts += y, bytearray(b"]}")
     parts[-1] += b"]}"
-    return {LAID_OUT: parts, "raw": raw}
-
-
-def _raw_headers(json_length: int) -> Headers:
-    return (b"content-type", b"application/octet-stream"), (LENGTH_HEADER, b"%d" % json_length)
+    return {LAID_OUT: parts, "raw": raw, "id": request.id}
 
 
 @functools.lru_cache(64)
@@ -201,10 +202,20 @@ def _json_length(headers: Mapping[bytes, bytes]) -> int | None:
 
 class InferRoute(Route):
     def outliner(self, runtime: Runtime, headers: Mapping[bytes, bytes]) -> Outliner:
-        if LENGTH_HEADER not in headers:
-            return super().outliner(runtime, headers)
         length = _json_length(headers) or 0
-        return lambda body: ((body[:length], len(body)), None)
+
+        def of_raw(body: bytes) -> tuple[Hashable, Any]:
+            text, request_id = without_id(body[:length])
+            return (text, len(body)), (request_id,)
+
+        def of_json(body: bytes) -> tuple[Hashable, Any]:
+            outline, scanned = runtime.decoder.outline(body)
+            if outline is None:
+                return None, scanned
+            envelope, request_id = without_id(scanned[0])
+            return (envelope, scanned[2]), (*scanned, request_id)
+
+        return of_raw if LENGTH_HEADER in headers else of_json
 
     def decode(
         self, call: Call, body: bytes, scanned: Any, headers: Mapping[bytes, bytes]
@@ -220,7 +231,7 @@ class InferRoute(Route):
             call.attached = memoryview(body)[length:size]
             if length == 0:
                 return BARE, call.numbers
-            body = body[:length] + PADDING
+            body, scanned = body[:length] + PADDING, None
         return super().decode(call, body, scanned, headers)
 
     def encode(
@@ -229,7 +240,7 @@ class InferRoute(Route):
         body = encode(content, False, call.runtime.codec, call.reserve)
         extra: Headers = JSON_HEADERS
         if raw := content["raw"]:
-            extra = _raw_headers(len(body))
+            extra = raw_headers(len(body))
             call.reserve(3 * sum(y.nbytes for y in raw))
             body = b"".join([body, *(y.ravel().view(UINT8).data for y in raw)])
         if coding := _coding(headers.get(b"accept-encoding", b"")):
@@ -239,10 +250,7 @@ class InferRoute(Route):
         return Reply(200, body, extra)
 
     def transcript(
-        self, content: dict[str, Any], request: Any, call: Call, reply: Reply, run: Run
+        self, content: dict[str, Any], request: Any, call: Call, scanned: Any, run: Run
     ) -> Transcript:
-        if call.attached.obj:  # The body had the header, and so its outline is the raw kind.
-            return RawTranscript(run, call, content, reply)
-        if content["raw"]:
-            raise LookupError
-        return super().transcript(content, request, call, reply, run)
+        kind = RawTranscript if len(scanned) == 1 else TextTranscript
+        return kind(run, call, content, scanned)
