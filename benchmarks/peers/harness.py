@@ -505,7 +505,7 @@ def verify(url, call, workload):
                 np.testing.assert_allclose(got[name], a, rtol=1e-3, atol=1e-4, err_msg=name)
 
 
-def run_wrk(url, body, headers=JSON, connections=1, seconds=3):
+def run_wrk(url, body, headers=JSON, connections=1, seconds=3, cores=(LOAD_CORE,)):
     """One wrk run on the load core, POSTing body to a loopback URL."""
     local(url)
     with tempfile.NamedTemporaryFile() as f:
@@ -516,7 +516,7 @@ def run_wrk(url, body, headers=JSON, connections=1, seconds=3):
             [
                 "taskset",
                 "-c",
-                LOAD_CORE,
+                ",".join(map(str, cores)),
                 "wrk",
                 "-t1",
                 f"-c{connections}",

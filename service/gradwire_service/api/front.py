@@ -14,6 +14,7 @@ from gradwire.planning.interpreter import StopFlag
 from gradwire_service.api import access
 from gradwire_service.api.app import ROUTES, create_api, operation_names
 from gradwire_service.api.routes import Route
+from gradwire_service.board import BUSY
 from gradwire_service.budget import Reservation
 from gradwire_service.http.asgi import run_asgi, scope_for
 from gradwire_service.http.connection import Answer, Connection
@@ -47,7 +48,7 @@ class Front:
         self.runtime, self.api = runtime, create_api()
         self.metrics = Metrics(runtime.board, [*operation_names(), _OTHER])
         self.api.state.runtime, self.api.state.metrics = runtime, self.metrics
-        self.replays = Replays(runtime)
+        self.replays, self.gauges = Replays(runtime), runtime.board.mine
         self.idle_seconds = runtime.settings.max_idle_seconds
         self.keep_alive_seconds = runtime.settings.keep_alive_seconds
         self.logs_requests = log.isEnabledFor(logging.DEBUG)
@@ -118,6 +119,7 @@ class _Target:
         return self._answer(b"".join((body, PADDING)))
 
     def _answer(self, body: bytes) -> Answer:
+        self.front.gauges[BUSY] = 1
         try:
             outline, scanned = self._outline(body)
             replay = self.front.replays.find(key := (self._key, outline))
@@ -148,6 +150,7 @@ class _Target:
             pieces.append(piece)
         whole, pieces = b"".join([*pieces, PADDING]), []
         if size > _QUICK_BODY_BYTES:
+            self.front.gauges[BUSY] = 1
             return await _Exchange(self, whole).answer_on_thread(connection)
         reply = self._answer(whole)
         if isinstance(reply, Reply):

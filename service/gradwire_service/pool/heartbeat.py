@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gradwire_service import logs
@@ -34,10 +35,11 @@ class Heartbeat:
         with contextlib.suppress(OSError):
             self.channel.send(_FORMAT.pack(*beat))
 
-    def keep_beating(self) -> None:
+    def keep_beating(self, chore: Callable[[], None]) -> None:
         def beat() -> None:
             while True:
                 self.send(Beat())
+                chore()
                 time.sleep(HEARTBEAT_SECONDS)
 
         threading.Thread(target=beat, daemon=True).start()

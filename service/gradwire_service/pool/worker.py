@@ -16,6 +16,7 @@ from gradwire_service.board import CONNECTIONS
 from gradwire_service.housekeeping import Housekeeping
 from gradwire_service.http.connection import Connection
 from gradwire_service.logs import log
+from gradwire_service.pool.cores import CoreShare
 from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat, Heartbeat, join_supervisor
 from gradwire_service.runtime import Runtime
 
@@ -33,6 +34,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._front, self._runtime, self._heartbeat = front, front.runtime, heartbeat
         self._housekeeping = Housekeeping(front.runtime)
+        self._cores = CoreShare(front.runtime.settings, front.runtime.board)
         self._arriving: set[asyncio.Task[Any]] = set()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -55,6 +57,7 @@ class _Server(uvicorn.Server):
         self._heartbeat.send(
             Beat(len(connections) + len(self._arriving), self._housekeeping.models_with_jobs)
         )
+        self._cores.update()
         self._front.replays.find(None)  # Lets go of a deleted model, though no request comes.
         for connection in connections:
             connection.tick(HEARTBEAT_SECONDS)

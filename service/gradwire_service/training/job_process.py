@@ -16,6 +16,7 @@ from gradwire_service import metrics
 from gradwire_service.board import Board
 from gradwire_service.budget import Reservation
 from gradwire_service.logs import log
+from gradwire_service.pool.cores import CoreShare
 from gradwire_service.pool.heartbeat import join_supervisor
 from gradwire_service.problems import InternalError, details_of
 from gradwire_service.settings import Settings
@@ -168,7 +169,7 @@ def main() -> None:
     os.nice(10)  # Serving comes first.
     leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: leaving.set())
-    heartbeat.keep_beating()
+    heartbeat.keep_beating(CoreShare(settings, board).update)
     storage, last_seen = Storage(settings.data_dir), time.monotonic()
     while not leaving.is_set() and time.monotonic() - last_seen < _IDLE_SECONDS:
         with storage.reading() as connection:
@@ -179,7 +180,3 @@ def main() -> None:
                     _Job(settings, board, storage, job_id, leaving).run()
             last_seen = time.monotonic()
         time.sleep(0.02)
-
-
-if __name__ == "__main__":
-    main()
