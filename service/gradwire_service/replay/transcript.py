@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradwire.dtypes import Array
-from gradwire.planning.weights import aligned_copy
+from gradwire.lowering.schedule import aligned_copy
 from gradwire_service.problems import JSON_HEADERS, Reply
 from gradwire_service.runtime import Call, Run
 from gradwire_service.wire.encode import layout, writer_for
