@@ -46,32 +46,37 @@ def load(server: Server, widths: tuple[int, ...], rows: int) -> tuple[str, bytes
     return f"{server.url}/v1/models/{name}/predict", json.dumps(fields).encode()
 
 
-def timed(url: str, body: bytes, connections: int, seconds: int = 2) -> dict[str, float]:
-    found = harness.run_wrk(url, body, connections=connections, seconds=seconds, cores=CORES)
+def timed(url: str, body: bytes, connections: int) -> dict[str, float]:
+    found = harness.run_wrk(url, body, connections=connections, seconds=2, cores=CORES)
     assert found["non2xx"] == found["socket_errors"] == 0, found
     return found
 
 
-def start_job(server: Server, epochs: int) -> str:
+def start_job(server: Server) -> str:
     rng = np.random.default_rng(0)
     data = {"x": rng.standard_normal((4096, 512), "f"), "labels": rng.integers(0, 10, 4096)}
     np.savez(file := io.BytesIO(), **data)
     server.send("PUT", "datasets/rows", content=file.getvalue())
     store_network(server, "trained", (512, 1024, 1024, 10))
-    fields = {"dataset": "rows", "epochs": epochs, "batch_size": 256, "background": True}
+    fields = {"dataset": "rows", "epochs": 10**5, "batch_size": 256, "background": True}
     job: str = server.post("models/trained/train", **fields)["job"]
     wait_for(lambda: server.get(f"jobs/{job}")["steps"] > 16)
     return job
 
 
 def steps_per_second(server: Server) -> float:
-    job, marks = start_job(server, 10**6), []
-    while len(marks) < 16:  # It reports about four times a second.
-        time.sleep(0.02)
-        steps = server.get(f"jobs/{job}")["steps"]
-        marks += [(time.perf_counter(), steps)] if not marks or steps != marks[-1][1] else []
+    job = start_job(server)
+
+    def next_report() -> tuple[float, int]:
+        before = server.get(f"jobs/{job}")["steps"]
+        steps = wait_for(lambda: (now := server.get(f"jobs/{job}")["steps"]) > before and now)
+        return time.perf_counter(), steps
+
+    began, first = next_report()
+    time.sleep(5)
+    ended, last = next_report()
     server.send("DELETE", f"jobs/{job}")
-    return (marks[-1][1] - marks[1][1]) / (marks[-1][0] - marks[1][0])
+    return (last - first) / (ended - began)
 
 
 @contextlib.contextmanager
@@ -97,21 +102,21 @@ def gains() -> None:
         _row("a training job, steps/s", *map(steps_per_second, (one, two)))
 
 
+def _p99s(loads: list[tuple[str, bytes, int]]) -> list[float]:
+    return [statistics.median(timed(*x)["p99_ms"] for _ in range(_ROUNDS)) for x in loads]
+
+
 def beside_a_job() -> None:
     print("\n| serving | p99 idle, ms | beside a job | ratio |\n" + "| --- " * 4 + "|")
     for cores in (1, 2):
         with on_cores(cores) as server:
             small, medium = load(server, (32, 64, 64, 1), 1), load(server, (784, 256, 10), 32)
-            for rows, request, connections in ((1, small, 1), (1, small, 32), (32, medium, 8)):
-                idle, busy = [], []
-                for _ in range(_ROUNDS):
-                    idle.append(timed(*request, connections)["p99_ms"])
-                    job = start_job(server, 10**6)
-                    busy.append(timed(*request, connections)["p99_ms"])
-                    assert server.send("DELETE", f"jobs/{job}")["state"] == "cancelled"
-                    time.sleep(0.3)
-                label = f"cores {cores}, rows {rows}, connections {connections}"
-                _row(label, *map(statistics.median, (idle, busy)))
+            loads = {"small_c1": (*small, 1), "small": (*small, 32), "binary": (*medium, 8)}
+            idle, job = _p99s([*loads.values()]), start_job(server)
+            busy = _p99s([*loads.values()])
+            assert server.get(f"jobs/{job}")["state"] == "running"
+            for name, *pair in zip(loads, idle, busy, strict=True):
+                _row(f"{name}, {('one core', 'two cores')[cores - 1]}", *pair)
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ class _Job:
 
 def main() -> None:
     settings, heartbeat, board = join_supervisor()
-    os.nice(10)  # Serving comes first.
+    os.nice(19)  # Serving comes first.
     leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: leaving.set())
     heartbeat.keep_beating(CoreShare(settings, board).update)
