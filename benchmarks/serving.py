@@ -8,6 +8,7 @@ import base64
 import json
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,21 @@ import numpy as np
 from benchmarks.peers import harness
 
 # The peers that have been fastest at each workload. `--all` times every one that is installed.
+_JSON, _BATCHED = ("mosec", "triton"), ("mosec_batch", "triton_batch")
+_BINARY = ("mosec_msgpack", "mosec_msgpack_batch", "triton")
 RIVALS = {
-    "small": ("mosec_batch", "mosec"),
-    "small_c1": ("mosec",),
-    "medium": ("mosec",),
-    "large": ("mosec",),
-    "binary": ("mosec_msgpack",),
+    "small": _BATCHED,
+    "small_c1": _JSON,
+    "medium": _JSON,
+    "large": _JSON,
+    "binary": _BINARY,
     "grad": ("hand_torch",),
     "grad_binary": ("tesseract",),
     "train": ("hand_torch_durable",),
+    "binary_v2": _BINARY,
+    "small_wide": _BATCHED,
+    "medium_odd": _JSON,
+    "binary_odd": _BINARY,
 }
 
 
@@ -54,6 +61,8 @@ def _decode(body: bytes, headers: Any) -> dict[str, np.ndarray]:
 
 
 def our_call(workload: str) -> harness.Call:
+    if workload == "binary_v2":
+        return harness.v2(workload)
     kind, binary = harness.WORKLOADS[workload].kind, harness.WORKLOADS[workload].binary
     tensors = {name: _tensor(x, binary) for name, x in harness.inputs(workload).items()}
     fields: dict[str, Any] = {"encoding": "b64"} if binary else {}
@@ -90,10 +99,38 @@ def _store_model(url: str, model: str) -> None:
 
 def _ours(workload: str) -> harness.Peer:
     command = ["gradwire", "serve", "--port", "{port}"]
-    probes = (
-        ("medium", workload) if workload == "train" else (workload,)
-    )  # Readiness trains nothing.
+    probes = ("medium", workload) if workload == "train" else (workload,)  # Probes train nothing.
     return harness.Peer(sys.prefix, command, our_call, probes, prepare=_store_model)
+
+
+def _rivals(workload: str, options: argparse.Namespace) -> Sequence[str]:
+    if not options.all:
+        return () if options.alone else RIVALS[workload]
+    return [
+        name
+        for name, peer in harness.PEERS.items()
+        if (harness.HOME / peer.venv).exists() and workload in peer.workloads and name != "gradwire"
+    ]
+
+
+def _timed(name: str, workload: str) -> dict[str, Any]:
+    (row,) = harness.bench(name, [workload])
+    print(json.dumps(row), file=sys.stderr, flush=True)
+    assert row["non2xx"] == row["socket_errors"] == 0
+    return row
+
+
+def draw(ratios: dict[str, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 0.3 * len(ratios) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1f", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("requests a second, as a multiple of the fastest peer's (the line)")
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -101,33 +138,23 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(RIVALS), help=", ".join(RIVALS))
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--all", action="store_true", help="time every installed peer")
+    parser.add_argument("--chart", metavar="FILE", help="draw the ratios")
     options = parser.parse_args()
     os.sched_setaffinity(0, {int(harness.LOAD_CORE)})
-    lines = []
+    print("| workload | gradwire | fastest peer | requests/s | ratio | other peers |")
+    print("| --- " * 6 + "|")
+    ratios = {}
     for workload in options.workloads:
-        rates, harness.PEERS["gradwire"] = {}, _ours(workload)
-        installed = (
-            name
-            for name, peer in harness.PEERS.items()
-            if (harness.HOME / peer.venv).exists()
-            and workload in peer.workloads
-            and name != "gradwire"
-        )
-        rivals = list(installed) if options.all else () if options.alone else RIVALS[workload]
-        for name in ("gradwire", *rivals):
-            (row,) = harness.bench(name, [workload])
-            assert row["non2xx"] == row["socket_errors"] == 0, row
-            print(json.dumps(row), flush=True)
-            rates[name] = row["rps"]
-        ours = rates.pop("gradwire")
-        lines += [
-            f"| {workload} | {ours:,.0f} | {name} | {rate:,.0f} | {ours / rate:.1f} |"
-            for name, rate in rates.items()
-        ]
-    print(
-        "\n| workload | gradwire, requests/s | peer | requests/s | ratio |\n" + "| --- " * 5 + "|"
-    )
-    print(*lines, sep="\n")
+        harness.PEERS["gradwire"] = _ours(workload)
+        ours = _timed("gradwire", workload)["rps"]
+        rates = [(_timed(name, workload)["rps"], name) for name in _rivals(workload, options)]
+        (best, name), *others = sorted(rates, reverse=True) or [(ours, "none")]
+        ratios[workload] = ours / best
+        cells = (f"{ours:,.0f}", name, f"{best:,.0f}", f"{ours / best:.2f}")
+        rest = ", ".join(f"{name} {rate:,.0f}" for rate, name in others)
+        print(f"| {' | '.join([workload, *cells, rest])} |", flush=True)
+    if options.chart:
+        draw(ratios, options.chart)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,13 @@ JSON = {"Content-Type": "application/json"}
 
 # ---------------------------------------------------------------- workloads
 
-MODELS = {"tiny": (32, 64, 64, 1), "mlp": (784, 256, 10)}
-ENGINE = {"tiny": "ort", "mlp": "ort"}  # the faster of numpy and onnxruntime; PEER_ENGINE overrides
+MODELS = {
+    "tiny": (32, 64, 64, 1),
+    "mlp": (784, 256, 10),
+    "wide": (100, 1000, 1000, 3),
+    "odd": (301, 450, 77, 5),
+}
+ENGINE = "ort"  # the faster of numpy and onnxruntime; PEER_ENGINE overrides
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ WORKLOADS = {
     "medium": Workload("forward", "mlp", 32, 8),
     "large": Workload("forward", "mlp", 1024, 2),
     "binary": Workload("forward", "mlp", 32, 8, binary=True),
+    "binary_v2": Workload("forward", "mlp", 32, 8, binary=True),
+    "small_wide": Workload("forward", "wide", 1, 32),
+    "medium_odd": Workload("forward", "odd", 50, 8),
+    "binary_odd": Workload("forward", "odd", 50, 8, binary=True),
     "grad": Workload("grad", "mlp", 64, 4),
     "grad_binary": Workload("grad", "mlp", 64, 4, binary=True),
     "train": Workload("train", "mlp", 64, 1),
@@ -273,21 +282,22 @@ def script(name, *args):
     return ["python", f"{{servers}}/srv_{name}.py", *args]
 
 
-SMALL = ("small", "small_c1")
-FORWARD = (*SMALL, "medium", "large")
+SMALL = ("small", "small_c1", "small_wide")
+FORWARD = (*SMALL, "medium", "large", "medium_odd")
+BINARY = ("binary", "binary_v2", "binary_odd")
 BATCH = {"PEER_BATCH": "32"}
 PEERS = {
     "floor_asgi": Peer("floor", script("floor", "asgi"), unchecked, SMALL),
     "floor_fastapi": Peer("floor", script("floor", "fastapi"), unchecked, SMALL),
-    "triton": Peer("triton", script("triton"), v2, (*FORWARD, "binary")),
+    "triton": Peer("triton", script("triton"), v2, (*FORWARD, *BINARY)),
     "triton_batch": Peer(
-        "triton", script("triton"), v2, (*SMALL, "medium", "binary"), {**BATCH, "PEER_THREADS": "8"}
+        "triton", script("triton"), v2, (*SMALL, "medium", *BINARY), {**BATCH, "PEER_THREADS": "8"}
     ),
     "mosec": Peer("mosec", script("mosec"), plain, FORWARD),
     "mosec_batch": Peer("mosec", script("mosec"), plain, (*SMALL, "medium"), BATCH),
-    "mosec_msgpack": Peer("mosec", script("mosec"), packed, ("binary",), {"PEER_BINARY": "1"}),
+    "mosec_msgpack": Peer("mosec", script("mosec"), packed, BINARY, {"PEER_BINARY": "1"}),
     "mosec_msgpack_batch": Peer(
-        "mosec", script("mosec"), packed, ("binary",), {"PEER_BINARY": "1", "PEER_BATCH": "8"}
+        "mosec", script("mosec"), packed, BINARY, {"PEER_BINARY": "1", "PEER_BATCH": "8"}
     ),
     "mlserver": Peer("mlserver", script("mlserver"), v2, FORWARD),
     "mlserver_batch": Peer("mlserver", script("mlserver"), v2, ("small",), BATCH),
@@ -300,7 +310,7 @@ PEERS = {
         FORWARD,
         {"BENTOML_HOME": "bentoml_home"},
     ),
-    "kserve": Peer("kserve", script("kserve"), v2, (*FORWARD, "binary")),
+    "kserve": Peer("kserve", script("kserve"), v2, (*FORWARD, *BINARY)),
     "kserve_v1": Peer(
         "kserve", script("kserve"), functools.partial(plain, path="/v1/models/m:predict"), FORWARD
     ),
@@ -415,7 +425,7 @@ def start(peer, workload, timeout=30):
     env = {
         k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
     }
-    env.setdefault("PEER_ENGINE", ENGINE[model])
+    env.setdefault("PEER_ENGINE", ENGINE)
     env.update(
         SERVER_ENV,
         PEER_PORT=str(port),

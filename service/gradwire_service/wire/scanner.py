@@ -57,8 +57,10 @@ class _Scanner:
         with self.function.forever() as loop:
             loop.exit_if(at.get() >= self.end)
             found = _is_any(self.text.offset(at.get()).load(U8, _LANES), b'"\\').mask()
+            with self.function.when(found.eq(0)):  # So that the next load need not wait for this.
+                at.set(at.get() + _LANES)
+                loop.repeat_if(found.eq(0))
             at.set(at.get() + found.trailing_zeros().to(I64))
-            loop.repeat_if(found.eq(0))
             loop.exit_if(self.byte(at.get()).eq(ord('"')))
             at.set(at.get() + 2)
         return at.get().at_most(self.end)
