@@ -12,7 +12,8 @@ from typing import Any
 from gradwire_service.pool import children
 
 _JOBS_PER_PROCESS = 500  # LLVM keeps a little of each.
-_MOST_SECONDS, _HUNG_SECONDS, _IDLE_SECONDS = 120, 8, 30
+_MOST_SECONDS, _HUNG_SECONDS, _START_SECONDS = 120, 8, 30
+_IDLE_SECONDS = 3  # It holds some 30 MB, and starts again in a tenth of a second.
 
 
 class _Child:
@@ -20,7 +21,7 @@ class _Child:
 
     def __init__(self) -> None:
         self.process = children.spawn(__name__, replies=True)
-        self.jobs, self._deadline = 0, time.monotonic() + _IDLE_SECONDS
+        self.jobs, self._deadline = 0, time.monotonic() + _START_SECONDS
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -31,7 +32,7 @@ class _Child:
 
     def compile(self, job: Any) -> Any:
         began, self.jobs = time.monotonic(), self.jobs + 1
-        self._deadline = began + (_HUNG_SECONDS if self.jobs > 1 else _IDLE_SECONDS)
+        self._deadline = began + (_HUNG_SECONDS if self.jobs > 1 else _START_SECONDS)
         children.send(self.process.stdin, job)
         assert self.process.stdout
         while (code := pickle.load(self.process.stdout)) is None:
