@@ -97,7 +97,7 @@ def _store_model(url: str, model: str) -> None:
     assert status == 201, reply
 
 
-def _ours(workload: str) -> harness.Peer:
+def our_server(workload: str) -> harness.Peer:
     command = ["gradwire", "serve", "--port", "{port}"]
     probes = ("medium", workload) if workload == "train" else (workload,)  # Probes train nothing.
     return harness.Peer(sys.prefix, command, our_call, probes, prepare=_store_model)
@@ -145,7 +145,7 @@ def main() -> None:
     print("| --- " * 6 + "|")
     ratios = {}
     for workload in options.workloads:
-        harness.PEERS["gradwire"] = _ours(workload)
+        harness.PEERS["gradwire"] = our_server(workload)
         ours = _timed("gradwire", workload)["rps"]
         rates = [(_timed(name, workload)["rps"], name) for name in _rivals(workload, options)]
         (best, name), *others = sorted(rates, reverse=True) or [(ours, "none")]

@@ -3,10 +3,13 @@
 import contextlib
 import http.client
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
+from gradwire.cores import usable_cores
 from tests.servers import serving, wait_for
 
 
@@ -60,6 +63,34 @@ def test_connections_are_spread_evenly():
         counts = [len(worker.net_connections("tcp")) for worker in server.workers()]
         assert sum(counts) == 20
         assert max(counts) <= 11
+
+
+def shares_of_time(worker, work):
+    """Give each thread's part of the processor time that the worker spends on `work`."""
+
+    def spent():
+        return Counter({one.id: one.user_time for one in worker.threads()})
+
+    before = spent()
+    work()
+    used = spent() - before
+    return sorted((seconds / used.total() for seconds in used.values()), reverse=True)
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize(("workers", "other_is_busy"), [(1, False), (2, False), (2, True)])
+def test_a_large_call_uses_only_the_cores_of_idle_workers(workers, other_is_busy):
+    with serving("--workers", workers) as server, contextlib.ExitStack() as stack:
+        assert server.compute(products(2)).status_code == 200
+        worker = next(one for one in server.workers() if one.net_connections("tcp"))
+        if other_is_busy:
+            (other,) = set(server.workers()) - {worker}
+            caller = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            stack.callback(caller.close)
+            caller.request("POST", "/v1/compute", json.dumps({"program": ENDLESS}))
+            wait_for(lambda: is_busy(other))
+        shares = shares_of_time(worker, lambda: server.compute(products(2)).raise_for_status())
+        assert (shares[0] < 0.9) == (workers == 2 and not other_is_busy)
 
 
 def test_sigterm_lets_a_request_finish():
