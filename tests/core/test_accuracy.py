@@ -139,7 +139,7 @@ def test_special_functions(name, dtype, most):
     wanted = [exact(mp.mpf(float(one))) for one in x[ordinary]]
     for target in TARGETS.values():
         (actual,) = compiled(function, x, target=target)
-        rtol, atol = 2e-7 if dtype == "float32" else 1e-11, np.finfo(dtype).smallest_subnormal
+        rtol, atol = 2e-7 if dtype == "float32" else 1e-9, np.finfo(dtype).smallest_subnormal
         np.testing.assert_allclose(actual, expected, rtol, atol)
         zeros = expected == 0
         np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))

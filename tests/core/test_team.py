@@ -36,7 +36,9 @@ def wide(x):
 LARGE = {
     "columns": (lambda a, b: gw.tanh(a @ b), (45, 1300), (1300, 333)),
     "rows": (lambda a, b: a @ b, (3001, 70), (70, 21)),
-    "turned": (lambda a, b: a.T @ b.T, (700, 403), (150, 700)),
+    "turned": (lambda a, b: a.T @ b.T, (300, 1203), (150, 300)),
+    "streamed": (lambda a, b: a.T @ b, (300, 1153), (300, 130)),
+    "dots": (lambda a, b: a @ b, (2001, 300), (300, 5)),
     "deferred": (lambda a, b: gw.sqrt(abs(a @ b)), (1001, 40), (40, 200)),
     "batches": (lambda a, b: a @ b, (301, 17, 30), (301, 30, 19)),
     "map": (lambda x, y: gw.exp(x) * y, (1_000_003,), (1_000_003,)),

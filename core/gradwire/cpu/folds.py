@@ -112,6 +112,18 @@ class Folds(Nest):
                 states = self.combined(states, totals[lanes].get())
         return states
 
+    def across_lanes(self, rows: list[list[State]]) -> list[State]:
+        """Combine the lanes of each of these into one lane of the result."""
+        lanes = len(rows)
+        while half := len(rows) // 2:
+            low = [lane + lanes - half if lane & half else lane for lane in range(lanes)]
+            high = [pick + half for pick in low]
+            rows = [
+                self.combined(_shuffled(a, low, b), _shuffled(a, high, b))
+                for a, b in zip(rows[:half], rows[half:], strict=True)
+            ]
+        return rows[0]
+
     def reduce_along_lanes(self, work: int, unroll: int) -> None:
         """Neighbouring results share the steps that combine a vector's lanes."""
         frame, function, shape = self.frame, self.function, self.kernel.shape
@@ -133,14 +145,10 @@ class Folds(Nest):
                     states = self.reduced_to(group, outer.at(axis, first + line), work, unroll)
                     rows.put(line * group, states)
                 level = [rows.get(line * group, group) for line in range(group)]
-                while len(level) > 1:
-                    level = [
-                        self.combined(*(_shuffled(a, range(n, 2 * group, 2), b) for n in (0, 1)))
-                        for a, b in zip(level[::2], level[1::2], strict=True)
-                    ]
+                totals = self.across_lanes(level)
                 for active in sorted({group, size % group or group}):
                     with function.when(count.eq(active)):
-                        states = level[0] if active > 1 else _shuffled(level[0], [0])
+                        states = totals if active > 1 else _shuffled(totals, [0])
                         self.write(outer.along(axis, first, group, active), states)
 
     def scan_along_lanes(self, point: Point, work: int) -> None:

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from gradwire.cpu.dots import Dots, suits_dots
 from gradwire.cpu.epilogue import Tile
-from gradwire.cpu.frame import ENOUGH_PARTS, LINE_BYTES, TYPES, Frame, Point, Share
-from gradwire.cpu.loops import emit_loops
+from gradwire.cpu.frame import LINE_BYTES, Frame, Point, Share
+from gradwire.cpu.matrices import COLUMNS, ROWS, Matrices
 from gradwire.cpu.multiply import Sums
 from gradwire.cpu.tiling import L2_BLOCK_BYTES, Tiling
-from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
-from gradwire.native.values import I64, U64, Index, Value
+from gradwire.lowering.kernels import Access, Kernel
+from gradwire.native.values import Index, Value
 
 
 class _Block(NamedTuple):
     """The panels from `start` to `stop`, of `width` columns each, over some of the depth."""
 
     batch: Point
-    a: Access
     b: Access
     rows: Share | None
     start: Index
@@ -28,14 +28,10 @@ class _Block(NamedTuple):
     depth: Index = 0
 
 
-class _Product:
+class _Tiles(Matrices):
     def __init__(self, frame: Frame, kernel: Kernel) -> None:
-        assert kernel.product
-        self.frame, self.function, self.kernel = frame, frame.function, kernel
-        self.a, self.b, self.depth, self.dtype, self.given_panel, self.view = kernel.product
-        self.type, self.tiling = TYPES[self.dtype], Tiling(kernel, frame.target)
-        self.rows, self.columns = kernel.shape[-2:]
-        tiling = self.tiling
+        super().__init__(frame, kernel)
+        self.tiling = tiling = Tiling(kernel, frame.target)
 
         def scratch(is_needed: bool, size: int) -> Value | None:
             return frame.scratch(size * self.dtype.itemsize) if is_needed else None
@@ -44,44 +40,12 @@ class _Product:
         packed_width = tiling.width if tiling.streams else block_width
         self.packed = scratch(tiling.packs_b, tiling.block_depth * packed_width)
         self.partial = scratch(tiling.is_split, tiling.block_rows * block_width)
-        self.shares = self.share_a_loop()
-
-    def share_a_loop(self) -> dict[int, Share | None]:
-        """Cut the longest loop, and give it by its axis, counted from the end."""
-        shape, tiling = self.kernel.shape, self.tiling
-        rows, columns = {} if tiling.has_few_rows else {-2: tiling.row_grain}, {-1: tiling.width}
-        grains = dict.fromkeys(range(-len(shape), -2), 1)
-        grains |= columns | rows if self.columns >= self.rows or self.packed else rows | columns
-        axis = max(grains, key=lambda n: min(shape[n] / grains[n], ENOUGH_PARTS))
-        share = self.frame.share(shape[axis], grains[axis])
-        self.frame.may_share = False  # The copies in here are whole.
-        return {axis: share}
-
-    def matrix(self, pointer: Value, strides: tuple[int, int]) -> Access:
-        return Access(self.frame.buffer_at(pointer, self.dtype), 0, strides)
-
-    def part(self, matrix: Access, row: Index, column: Index) -> Access:
-        corner = self.frame.address(matrix, Point({0: row, 1: column}))
-        return self.matrix(corner, (matrix.strides[0], matrix.strides[1]))
-
-    def copy(self, source: Access, target: Access, shape: tuple[int, int]) -> None:
-        body, stores = (
-            (Instruction("load", self.dtype, access=source),),
-            (Store("set", (0,), target),),
-        )
-        emit_loops(self.frame, coalesced(Kernel(shape, body, stores)))
-
-    def batches(self, axis: int, point: Point) -> Iterator[Point]:
-        shape = self.kernel.shape
-        if axis == len(shape) - 2:
-            yield point
-            return
-        work, share = self.kernel.size * self.depth, self.shares.get(axis - len(shape))
-        for index, _ in self.frame.blocks(shape[axis], 1, work, share=share):
-            yield from self.batches(axis + 1, point.at(axis, index))
+        rows = {} if tiling.has_few_rows else {ROWS: tiling.row_grain}
+        columns, by_columns = {COLUMNS: tiling.width}, self.columns >= self.rows or self.packed
+        self.share_a_loop(columns | rows if by_columns else rows | columns)
 
     def row_blocks(self) -> Iterator[Share | None]:
-        share, size = self.shares.get(-2), self.tiling.block_rows
+        share, size = self.shares.get(ROWS), self.tiling.block_rows
         if size == self.rows:
             yield share
             return
@@ -90,13 +54,12 @@ class _Product:
             yield Share(first, (first + size).at_most(high))
 
     def emit(self) -> None:
-        function, width, share = self.function, self.tiling.width, self.shares.get(-1)
+        function, width, share = self.function, self.tiling.width, self.shares.get(COLUMNS)
         whole, wide = self.columns - self.columns % width, width * self.tiling.block_panels
-        for batch in self.batches(0, Point()):
-            a = self.matrix(self.frame.address(self.a, batch), (self.a.strides[-2], self.a.step))
-            b = self.matrix(self.frame.address(self.b, batch), (self.b.step, self.b.strides[-1]))
+        for batch in self.batches():
+            b = self.right_operand(batch)
             for rows in self.row_blocks():
-                block = functools.partial(_Block, batch, a, b, rows)
+                block = functools.partial(_Block, batch, b, rows)
                 if whole:
                     low, high = (share.low, share.high.at_most(whole)) if share else (0, whole)
                     with function.loop(high, wide, low) as start:
@@ -199,38 +162,14 @@ class _Product:
                 for column in self.panels(block):
                     self.emit_tile(block, tile, row, column, False)
 
-    def in_view(self, position: Index) -> Value:
-        """Where an element of the copy that `a` stands for lies in the viewed buffer."""
-        assert self.view
-        rest, total = self.function.index(position).to(U64), self.function.index(0)
-        for size, stride in reversed(self.view.axes):
-            outer = rest / size
-            rest, total = outer, total + (rest - outer * size).to(I64) * stride
-        return total
-
-    def runs(
-        self, block: _Block, row: Index, rows: int
-    ) -> Iterator[tuple[list[Access], Index, Index]]:
-        """Give a tile's rows of `a`, with the start and length of each run along them."""
-        if not self.view:
-            yield [self.part(block.a, row + n, block.first) for n in range(rows)], 0, block.depth
-            return
-        frame, (_, step) = self.frame, self.view.run(self.a.step)
-        origin = frame.address(Access(self.a.buffer, self.view.offset, ()), Point())
-        points = (block.batch.at(len(self.kernel.shape) - 2, row + n) for n in range(rows))
-        lines = [origin.offset(self.in_view(frame.position(self.a, p)), self.type) for p in points]
-        length = min(self.tiling.run, self.tiling.block_depth)
-        with self.function.loop(block.depth, length) as start:
-            shift = self.in_view((start + block.first) * self.a.step)
-            yield [self.matrix(x.offset(shift, self.type), (0, step)) for x in lines], start, length
-
     def emit_tile(self, block: _Block, tile: Tile, row: Index, column: Index, packs: bool) -> None:
         panel, ahead = self.panel(block, column), self.ahead(block, row, column)
         source = self.source(block, block.first, column) if packs else panel
         totals = Sums(
             self.frame, tile, self.tiling.block_depth, source, ahead, panel if packs else None
         )
-        for lines, start, length in self.runs(block, row, tile.rows):
+        depths = block.first, block.depth, self.tiling.block_depth
+        for lines, start, length in self.runs(block.batch, row, tile.rows, *depths):
             share = self.depth // tile.rows if tile.defers else 0
             for line, _ in self.frame.blocks(tile.rows, 1) if share else ():
                 tile.finish_earlier_row(line)
@@ -243,4 +182,4 @@ class _Product:
 
 
 def emit_product(frame: Frame, kernel: Kernel) -> None:
-    _Product(frame, kernel).emit()
+    (Dots if suits_dots(kernel, frame.target) else _Tiles)(frame, kernel).emit()

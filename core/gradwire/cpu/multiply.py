@@ -46,7 +46,7 @@ class Sums:
         for line, totals in zip(lines, self.sets[number % len(self.sets)], strict=True):
             left = frame.load(line, Point({1: k})).spread(lanes)
             for total, vector in zip(totals, right, strict=True):
-                total.set(_multiply_add(left, vector, total.get()))
+                total.set(multiply_add(left, vector, total.get()))
 
     def add(self, lines: Sequence[Access], start: Index, first: Index, count: Index) -> None:
         """Take `count` steps from `first`, along `lines` that begin at `start` in `b`."""
@@ -75,5 +75,5 @@ class Sums:
         ]
 
 
-def _multiply_add(x: Value, y: Value, total: Value) -> Value:
+def multiply_add(x: Value, y: Value, total: Value) -> Value:
     return x.intrinsic("fmuladd", y, total) if x.type.kind == "f" else x * y + total

@@ -26,10 +26,10 @@ def tile_width(
     """Give the lanes of a vector and the vectors across a tile."""
     lanes = min(target.vector_bytes // max(dtype.itemsize, 4), 1 << (columns - 1).bit_length())
     most, needed = target.vector_registers // (4 if few_rows else 8), -(-columns // lanes)
-    return lanes, _even_share(needed, most) if needed <= 3 * most else most
+    return lanes, even_share(needed, most) if needed <= 3 * most else most
 
 
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """The size of the fewest equal parts, none above `most`."""
     return -(-total // -(-total // most))
 
@@ -51,16 +51,16 @@ class Tiling:
         self.width = vectors * self.lanes
         # Totals fill the registers, so that each load feeds many multiplications.
         most_rows = min((target.vector_registers - vectors - 2) // vectors, _MOST_TILE_ROWS)
-        self.height = _even_share(rows, most_rows)
+        self.height = even_share(rows, most_rows)
 
         line_bytes = self.width * itemsize
         most_depth = min(L2_BLOCK_BYTES // line_bytes, _MOST_BLOCK_DEPTH)
-        span = _even_share(depth, most_depth) * abs(b.step) * itemsize
+        span = even_share(depth, most_depth) * abs(b.step) * itemsize
         scattered = rows > self.height and span > _L1_BYTES and b.step > self.width
         self.packs_b = b.strides[-1] != 1 or scattered
         # Walking far down the columns of a transposed `a` would miss the cache at every step.
         is_far = (
-            not view and _even_share(depth, most_depth) * abs(a.step) * itemsize > L2_BLOCK_BYTES
+            not view and even_share(depth, most_depth) * abs(a.step) * itemsize > L2_BLOCK_BYTES
         )
         is_deep = depth * line_bytes > _L1_BYTES
         # A streamed panel is shallow, and stays in L1 while the tiles of a block of rows pass it.
@@ -70,15 +70,14 @@ class Tiling:
         self.packs_in_tile = self.streams and copies_b
         if self.streams:
             most_depth = _STREAMED_PANEL_BYTES // line_bytes
-        self.run = view.run(a.step)[0] if view else depth  # So far, `a` moves in even steps.
-        self.block_depth = _block_depth(depth, self.run if view else 1, most_depth)
+        self.block_depth = _block_depth(depth, kernel.product.run[0] if view else 1, most_depth)
         self.is_split = self.block_depth < depth
 
         # Each part of the rows packs all of `b`, so it needs many rows, and a whole first tile.
         self.row_grain = self.height * (_TILES_FOR_A_PACKING if self.packs_b else 1)
         while self.packs_in_tile and 0 < rows % self.row_grain < self.height:
             self.row_grain += self.height
-        grains = _even_share(-(-rows // self.row_grain), max(_MOST_BLOCK_ROWS // self.row_grain, 1))
+        grains = even_share(-(-rows // self.row_grain), max(_MOST_BLOCK_ROWS // self.row_grain, 1))
         self.block_rows = min(grains * self.row_grain, rows) if self.streams else rows
 
         kept = self.block_rows if self.streams else self.block_depth
@@ -106,5 +105,5 @@ class Tiling:
 def _block_depth(depth: int, run: int, most: int) -> int:
     """A block is whole runs, or an even part of one."""
     if run <= most:
-        return run * _even_share(depth // run, most // run)
+        return run * even_share(depth // run, most // run)
     return next((size for size in range(most, most // 4, -1) if run % size == 0), run)

@@ -60,6 +60,11 @@ class Product(NamedTuple):
     panel: int = 0  # If not 0, `b` lies packed as [panels, depth, panel].
     view: View | None = None  # If given, `a` walks a copy of this view, which is never made.
 
+    @property
+    def run(self) -> tuple[int, int]:
+        """For how long `a` moves in even steps along the depth, and their size."""
+        return self.view.run(self.a.step) if self.view else (self.depth, self.a.step)
+
 
 @dataclass(frozen=True)
 class Kernel:
