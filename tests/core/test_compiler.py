@@ -8,6 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import gradwire as gw
 from gradwire.errors import DataError, StoppedError
@@ -108,6 +109,20 @@ def test_neighbouring_rows_are_reduced_apart(target, shape, dtype):
     )
 
 
+@each_target
+@pytest.mark.parametrize(("taps", "copies"), [(1, 1), (3, 1), (3, 2), (8, 1)])
+def test_depthwise_convolutions_in_either_layout(target, taps, copies):
+    def function(x, turned, w, bias):
+        images = (x, gw.transpose(turned, [0, 3, 1, 2]))
+        return [gw.conv(one, w, bias, pads=1, group=19) for one in images]
+
+    x, w, bias = normal((2, 19, 13, 21), (19 * copies, 1, taps, taps), 19 * copies)
+    seen = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (taps, taps), (2, 3))
+    expected = np.einsum("nchwij,cij->nchw", seen.repeat(copies, 1), w[:, 0]) + bias[:, None, None]
+    for actual in compiled(function, x, np.moveaxis(x, 1, 3).copy(), w, bias, target=target):
+        assert_agree(actual, expected)
+
+
 def test_a_convolution_keeps_one_padded_copy_of_its_images():
     x, w = normal((2, 16, 30, 30), (4, 16, 5, 5))
     assert schedule_of(lambda x, w: gw.conv(x, w, pads=2), x, w).arena_bytes < 2 * x.nbytes
@@ -169,6 +184,13 @@ def test_a_fault_is_explained_and_the_next_call_is_unharmed(position):
     with pytest.raises(DataError, match=f"gather: index {2**40} is out of range"):
         pick(x, bad)
     assert pick(x, indices + 1).tolist() == [2.0] * 37
+
+
+@pytest.mark.parametrize("sizes", [(1, 1001, 1003), (5, 700, 900), (1100, 600, 70)])
+def test_products_with_an_operand_beyond_the_cache(sizes):
+    m, k, n = sizes
+    a, b = normal((k, m), (k, n))
+    assert_agree(*compiled(lambda a, b: a.T @ b, a, b), (a.T.astype(float) @ b).astype("float32"))
 
 
 def test_a_dense_layer_is_one_kernel_and_needs_no_temporaries():

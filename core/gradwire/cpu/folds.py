@@ -1,6 +1,7 @@
 """Prints reductions and scans."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwire.cpu.accumulators import Accumulator, State, accumulator_for
@@ -14,6 +15,7 @@ from gradwire.native.values import BIT, U8, Index, Type, Value
 
 _MOST_COLUMNS_IN_MEMORY = 1 << 16
 _LIGHT_BODY = 12
+_MOST_UNROLLED_TERMS = 49
 _LONG_ROW = 2048
 
 
@@ -27,6 +29,8 @@ class Folds(Nest):
             store.is_rough and kernel.body[store.args[0]].dtype == FLOAT32 for store in self.folds
         )
         self.is_light = weight(kernel) <= _LIGHT_BODY
+        is_dot = all(store.combine == "dot" for store in self.folds)
+        self.is_window = is_dot and self.is_light and self.count <= _MOST_UNROLLED_TERMS
 
     def identities(self, lanes: int) -> list[State]:
         return [accumulator.identity(self.function, lanes) for accumulator in self.accumulators]
@@ -81,18 +85,29 @@ class Folds(Nest):
         elif (
             self.axis is not None
             and self.count > 16
+            and not self.is_window
             and self.lanes * unroll < size <= _MOST_COLUMNS_IN_MEMORY
         ):
             self.fold_row_by_row(self.axis, inner_work * size)
         else:
             for point in self.points(self.kept, Point(), self.work, unroll):
                 totals = _Totals(self.identities(point.lanes))
-                for inner in self.points(self.reduced, point, inner_work * point.lanes):
+                for inner in self.terms_of(point, inner_work * point.lanes):
                     totals.set(self.combined(totals.get(), self.terms(inner)))
                     if self.is_scan:
                         self.write(inner, totals.get())
                 if not self.is_scan:
                     self.write(point, totals.get())
+
+    def terms_of(self, point: Point, work: int) -> Iterator[Point]:
+        """A small window is unrolled, so that its weights can stay in registers."""
+        if not self.is_window:
+            yield from self.points(self.reduced, point, work)
+            return
+        for indices in itertools.product(*(range(self.kernel.shape[n]) for n in self.reduced)):
+            yield replace(
+                point, indices={**point.indices, **dict(zip(self.reduced, indices, strict=True))}
+            )
 
     def reduced_to(self, width: int, point: Point, work: int, unroll: int) -> list[State]:
         """Reduce until only `width` lanes are left to combine."""

@@ -164,6 +164,10 @@ class _Tiles(Matrices):
 
     def emit_tile(self, block: _Block, tile: Tile, row: Index, column: Index, packs: bool) -> None:
         panel, ahead = self.panel(block, column), self.ahead(block, row, column)
+        if self.tiling.fetches_a:
+            corner = block.batch.at(len(self.kernel.shape) - 2, row + tile.rows - 1)
+            strip = self.matrix(self.frame.address(self.a, corner), (self.a.step, 0))
+            ahead.append(self.part(strip, block.first + self.tiling.block_depth, 0))
         source = self.source(block, block.first, column) if packs else panel
         totals = Sums(
             self.frame, tile, self.tiling.block_depth, source, ahead, panel if packs else None

@@ -13,6 +13,9 @@ from gradwire.native.target import Target
 L2_BLOCK_BYTES = 256 << 10
 _L1_BYTES = 32 << 10
 _STREAMED_PANEL_BYTES = 24 << 10
+_BEYOND_L2_BYTES = 2 << 20
+_LONG_ROW_BYTES = 2048
+_ROWS_READ_AT_ONCE = 16
 _FEW_ROWS = 72
 _MOST_BLOCK_ROWS = 512
 _TILES_FOR_A_PACKING = 16
@@ -70,6 +73,11 @@ class Tiling:
         self.packs_in_tile = self.streams and copies_b
         if self.streams:
             most_depth = _STREAMED_PANEL_BYTES // line_bytes
+        self.fetches_a = self.streams and is_far and rows * depth * itemsize > _BEYOND_L2_BYTES
+        # One tile reads `b` once. Memory is quickest for a few long rows at a time.
+        is_wide = not (given_panel or self.packs_b) and columns * itemsize >= _LONG_ROW_BYTES
+        if is_wide and rows == self.height and depth * columns * itemsize > _BEYOND_L2_BYTES:
+            self.streams, most_depth = True, _ROWS_READ_AT_ONCE
         self.block_depth = _block_depth(depth, kernel.product.run[0] if view else 1, most_depth)
         self.is_split = self.block_depth < depth
 

@@ -11,6 +11,7 @@ from gradwire.lowering.kernels import Schedule, Stage
 from gradwire.lowering.long_rows import with_long_rows
 from gradwire.lowering.merge import merge
 from gradwire.lowering.pieces import cut_reductions
+from gradwire.lowering.reused import copy_reused
 from gradwire.lowering.staging import stage
 from gradwire.lowering.translate import Translation
 
@@ -40,9 +41,8 @@ def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
     arguments = inputs + outputs[carried:]
     if staged:
-        stages = with_long_rows(
-            stage(cut_reductions(kernels, buffers), arguments, buffers), buffers
-        )
+        kernels = cut_reductions(copy_reused(kernels, buffers), buffers)
+        stages = with_long_rows(stage(kernels, arguments, buffers), buffers)
     else:
         stages = [Stage([one]) for one in kernels]
     schedule = Schedule(buffers, arguments, stages)

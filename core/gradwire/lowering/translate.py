@@ -21,7 +21,7 @@ from gradwire.lowering.kernels import (
 )
 from gradwire.lowering.roots import choose_roots, is_fusable
 from gradwire.lowering.views import through_view
-from gradwire.primitives.movement import ROUGH_SUM
+from gradwire.primitives.movement import DOT_SUM, ROUGH_SUM
 
 # A real value is one instruction; a complex one is two, its real and imaginary parts.
 Parts = tuple[int, ...]
@@ -30,6 +30,10 @@ TAKES_COMPLEX = {
     *("complex", "real", "imag", "sum", "cumsum", "take", "scatter", "concat", "embed"),
 }
 _LONGEST_PLAIN_DOT = 1 << 12
+
+
+def _dot_combine(terms: int) -> str:
+    return "dot" if terms <= _LONGEST_PLAIN_DOT else "sum"
 
 
 def _width(dtype: DType) -> int:
@@ -142,6 +146,9 @@ class Translation:
             into = self._allocate(node)
             if is_fusable(node):
                 self._copy(node, into)
+            elif node.primitive is DOT_SUM:
+                combine = _dot_combine(node.args[0].size // node.size)
+                self._write(node.args[0].shape, combine, node.args, into, attrs["axes"])
             elif family == "reduction":
                 self._write(
                     node.args[0].shape,
@@ -231,8 +238,7 @@ class Translation:
             loads = [Instruction("load", dtype, access=x) for x in (a, b)]
             body = Body()
             terms = body.add(Instruction("multiply", dtype, tuple(map(body.add, loads))))
-            combine = "dot" if depth <= _LONGEST_PLAIN_DOT else "sum"
-            store = Store(combine, (terms,), into._replace(strides=(*into.strides, 0)))
+            store = Store(_dot_combine(depth), (terms,), into._replace(strides=(*into.strides, 0)))
             self.kernels.append(Kernel((*node.shape, depth), body.finish(), (store,), (node.ndim,)))
         else:
             self._tile(node, into, Product(a, b, depth, dtype))

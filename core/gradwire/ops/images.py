@@ -16,6 +16,7 @@ from gradwire.ops.indexing import gather
 from gradwire.ops.products import MATMUL
 from gradwire.primitives.elementwise import cast
 from gradwire.primitives.movement import (
+    DOT_SUM,
     SUM,
     broadcast,
     concat,
@@ -179,6 +180,36 @@ CORRELATE: Primitive = Primitive(
 _FEWEST_CORRELATED_CHANNELS = 8  # With fewer, the gradient's product would be too narrow.
 
 
+def _by_products(x: Tensor, w: Tensor, moves: Sequence[Slide], group: int) -> Tensor:
+    """With the channels last, a patch is a few long runs of memory, and the output is a matrix."""
+    rank, (outs, ins, *kernel) = len(moves), w.shape
+    places, depth = (x.shape[0], *(one.stops for one in moves)), ins * math.prod(kernel)
+    w = permute(reshape(w, (group, outs // group, ins, *kernel)), (0, *range(3, rank + 3), 2, 1))
+    is_plain = all(one.step == 1 and max(one.before, one.after) <= one.reach for one in moves)
+    if is_plain and group == 1 and ins >= _FEWEST_CORRELATED_CHANNELS:
+        sizes = x.shape[1:-1]
+        pixels = reshape(x, (x.shape[0], math.prod(sizes), ins))
+        y = CORRELATE(pixels, reshape(w, (depth, outs)), sizes=sizes, moves=tuple(moves))
+    else:
+        seen = patches(x, 1, moves, 0)
+        seen = reshape(move_axis(seen, rank + 1, seen.ndim - 1), (*places, *kernel, group, ins))
+        rows = reshape(move_axis(seen, seen.ndim - 2, 0), (group, math.prod(places), depth))
+        y = move_axis(MATMUL(rows, reshape(w, (group, depth, outs // group))), 0, 1)
+    return reshape(y, (*places, outs))
+
+
+def _depthwise(x: Tensor, w: Tensor, moves: Sequence[Slide]) -> Tensor:
+    """With one channel in each group, the products are too thin for a matrix kernel."""
+    (images, channels, *sizes), (outs, _, *kernel) = x.shape, w.shape
+    repeated = broadcast(x[:, :, None], (images, channels, outs // channels, *sizes))
+    seen = patches(
+        x if outs == channels else reshape(repeated, (images, outs, *sizes)), 2, moves, 0
+    )
+    terms = seen * reshape(w, (outs, *[1] * len(sizes), *kernel))
+    axes = tuple(axis for axis in _tap_axes(seen, moves) if seen.shape[axis] != 1)
+    return reshape(DOT_SUM(terms, axes=axes) if axes else terms + 0, seen.shape[: x.ndim])
+
+
 @op
 @in_float32
 def conv(
@@ -206,33 +237,14 @@ def conv(
             "give x as [batch, in, ...sizes] and w as [out, in / group, ...kernel_shape]",
         )
     moves = slides(x, w.shape[2:], strides, pads, dilations, auto_pad)
-    rank, (outs, ins, *kernel) = len(moves), w.shape
-    places = (x.shape[0], *(one.stops for one in moves))
-    # With the channels last, a patch is a few long runs of memory, and the output is a matrix.
-    x, w = move_axis(x, 1, rank + 1), reshape(w, (group, outs // group, ins, *kernel))
-    depth = ins * math.prod(kernel)
-    columns = reshape(permute(w, (0, *range(3, rank + 3), 2, 1)), (group, depth, outs // group))
-    is_plain = all(one.step == 1 and max(one.before, one.after) <= one.reach for one in moves)
-    if is_plain and group == 1 and ins >= _FEWEST_CORRELATED_CHANNELS:
-        pixels = reshape(x, (x.shape[0], math.prod(x.shape[1:-1]), ins))
-        y = CORRELATE(
-            pixels, reshape(columns, (depth, outs)), sizes=x.shape[1:-1], moves=tuple(moves)
-        )
-    else:
-        seen = patches(x, 1, moves, 0)
-        seen = reshape(move_axis(seen, rank + 1, seen.ndim - 1), (*places, *kernel, group, ins))
-        if ins == 1 and group > 1:  # Depthwise: the products are too thin for a matrix kernel.
-            terms = seen * permute(w[:, :, 0], (*range(2, rank + 2), 0, 1))
-            y = SUM(terms, axes=tuple(range(rank + 1, 2 * rank + 1)))
-        else:
-            rows = reshape(move_axis(seen, seen.ndim - 2, 0), (group, math.prod(places), depth))
-            y = move_axis(MATMUL(rows, columns), 0, 1)
-    y = reshape(y, (*places, outs))
+    rank, (outs, ins, *_) = len(moves), w.shape
     for one in biases:
         if one.shape != (outs,):
             raise ShapeError(f"a bias of shape {one.shape} does not fit", f"give {outs} numbers")
-        y = y + one
-    return move_axis(y, rank + 1, 1)
+    if ins == 1 and group > 1:
+        return sum((reshape(one, (outs, *[1] * rank)) for one in biases), _depthwise(x, w, moves))
+    y = _by_products(move_axis(x, 1, rank + 1), w, moves, group)
+    return move_axis(sum(biases, y), rank + 1, 1)
 
 
 def _first_max_jvp(y: Tensor, tangents: Tangents) -> Tensor:

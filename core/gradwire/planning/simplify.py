@@ -118,6 +118,11 @@ class _Simplifier:
             return broadcast(constant(base.attrs["value"].reshape([1] * y.ndim)), y.shape)
         if primitive is BROADCAST:
             return broadcast(x, y.shape)
+        if primitive is RESHAPE and x.primitive is PERMUTE and y.shape == x.shape[: y.ndim]:
+            # Dropping a window's reduced axes must not hide the order that an image lies in.
+            order, (inner,) = x.attrs["order"][: y.ndim], x.args
+            if sorted(order) == list(range(y.ndim)):
+                return permute(reshape(inner, inner.shape[: y.ndim]), order)
         if primitive is RESHAPE:
             sizes = [(n, m) for n, m in zip(x.shape, base.shape, strict=True) if n != 1]
             if [n for n, _ in sizes] != [n for n in y.shape if n != 1]:

@@ -146,6 +146,8 @@ SUM = reduction(
 
 # For terms that have just been rounded and cannot cancel far: a few may be added before widening.
 ROUGH_SUM = replace(SUM)
+# For the terms of a small dot product: they may all be added in their own type, as a matmul's are.
+DOT_SUM = replace(SUM)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
