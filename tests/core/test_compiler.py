@@ -123,6 +123,15 @@ def test_depthwise_convolutions_in_either_layout(target, taps, copies):
         assert_agree(actual, expected)
 
 
+@each_target
+@pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
+def test_whole_rows_are_chosen(target, dtype):
+    (picks, *both) = normal(90, (90, 403), (90, 406))
+    a, b = (x.round().astype(dtype) for x in both)
+    (actual,) = compiled(lambda p, a, b: gw.select(p, a, b[:, 3:]), picks > 0, a, b, target=target)
+    np.testing.assert_array_equal(actual, np.where(picks[:, None] > 0, a, b[:, 3:]))
+
+
 def test_a_convolution_keeps_one_padded_copy_of_its_images():
     x, w = normal((2, 16, 30, 30), (4, 16, 5, 5))
     assert schedule_of(lambda x, w: gw.conv(x, w, pads=2), x, w).arena_bytes < 2 * x.nbytes

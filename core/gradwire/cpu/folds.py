@@ -1,5 +1,6 @@
 """Prints reductions and scans."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,14 +8,13 @@ from dataclasses import replace
 from gradwire.cpu.accumulators import Accumulator, State, accumulator_for
 from gradwire.cpu.frame import Frame, Point
 from gradwire.cpu.instructions import evaluate, weight
-from gradwire.cpu.nest import UNROLL, Nest
+from gradwire.cpu.nest import LIGHT_BODY, UNROLL, Nest
 from gradwire.dtypes import FLOAT32
 from gradwire.lowering.kernels import Kernel
 from gradwire.native.builder import Variable
 from gradwire.native.values import BIT, U8, Index, Type, Value
 
 _MOST_COLUMNS_IN_MEMORY = 1 << 16
-_LIGHT_BODY = 12
 _MOST_UNROLLED_TERMS = 49
 _LONG_ROW = 2048
 
@@ -28,7 +28,7 @@ class Folds(Nest):
         self.is_rough = all(
             store.is_rough and kernel.body[store.args[0]].dtype == FLOAT32 for store in self.folds
         )
-        self.is_light = weight(kernel) <= _LIGHT_BODY
+        self.is_light = weight(kernel) <= LIGHT_BODY
         is_dot = all(store.combine == "dot" for store in self.folds)
         self.is_window = is_dot and self.is_light and self.count <= _MOST_UNROLLED_TERMS
 
@@ -177,6 +177,16 @@ class Folds(Nest):
             self.write(inner, self.combined(carry.get(), states))
             carry.set(self.combined(carry.get(), _shuffled(states, [inner.active - 1])))
 
+    def taken_in(self, totals: list[State], points: Sequence[Point]) -> list[State]:
+        if self.is_scan:
+            for point in points:
+                self.write(point, totals := self.combined(totals, self.terms(point)))
+            return totals
+        # The totals join last, or each row would wait for the one before.
+        return self.combined(
+            totals, functools.reduce(self.extended, points[1:], self.terms(points[0]))
+        )
+
     def fold_row_by_row(self, axis: int, work: int) -> None:
         """Keep a whole row of totals in memory, so that a wide matrix is read in order."""
         frame, shape = self.frame, self.kernel.shape
@@ -193,10 +203,9 @@ class Folds(Nest):
                 for first, count in frame.blocks(shape[down], UNROLL if self.is_light else 1, work):
                     for point in self.points([axis], middle, 0):
                         states = row.get(point.indices[axis], point.lanes)
-                        for here in (point.at(down, first + n) for n in range(count)):
-                            states = self.extended(states, here)
-                            if self.is_scan:
-                                self.write(here, states)
+                        states = self.taken_in(
+                            states, [point.at(down, first + n) for n in range(count)]
+                        )
                         row.put(point.indices[axis], states)
             for point in () if self.is_scan else self.points([axis], outer, 0):
                 self.write(point, row.get(point.indices[axis], point.lanes))

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -130,6 +131,13 @@ def _instruction(
             return first + frame.steps(point, stride, type) if stride else first
         case "cast":
             return _cast(args[0], body[one.args[0]].dtype, one.dtype)
+        case "where" if args[0].lanes == 1 < point.lanes:
+            # One choice holds for the whole vector, so the other operand need not be read.
+            a, b = (body[n].access if body[n].op == "load" else None for n in one.args[1:])
+            if a and b and point.stride(a) == point.stride(b) == 1:
+                chosen = args[0].choose(frame.address(a, point), frame.address(b, point))
+                there = Access(frame.buffer_at(chosen, one.dtype), 0, a.strides)
+                return frame.load(there, replace(point, indices={}))
         case "require":
             ok, x = args
             mask = frame.mask(point)

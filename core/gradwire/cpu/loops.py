@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from gradwire.cpu.folds import Folds
 from gradwire.cpu.frame import Frame, Point, stored_type
 from gradwire.cpu.instructions import evaluate, weight
-from gradwire.cpu.nest import UNROLL, Nest, transposable
+from gradwire.cpu.nest import LIGHT_BODY, UNROLL, Nest, transposable
 from gradwire.lowering.kernels import Access, Kernel
 from gradwire.native.values import Index, Value
 
 _WORTH_UNROLLING = 1024
+_BEYOND_L1 = 1 << 15
 
 
 class _Map(Nest):
@@ -20,6 +21,15 @@ class _Map(Nest):
         steps = [access.strides[axis] for access in kernel.accesses()]
         return kernel.size >= _WORTH_UNROLLING and 0 in source.strides and set(steps) == {1}
 
+    def unrolling(self) -> int:
+        size, steps = self.kernel.size, weight(self.kernel)
+        # Loads in a batch wait less on the stores before them.
+        if self.repeats_a_row() or (steps <= LIGHT_BODY and size >= _BEYOND_L1):
+            return UNROLL
+        # A long formula is one chain of steps. Several side by side keep the processor busy.
+        is_long = 25 <= steps <= 80 and size >= _WORTH_UNROLLING
+        return self.frame.target.vector_registers // 8 if is_long else 1
+
     def emit(self) -> None:
         kernel = self.kernel
         found = None if self.axis is None else transposable(kernel, self.axis)
@@ -27,12 +37,7 @@ class _Map(Nest):
         if self.axis is not None and found:
             self.emit_transposing(self.axis, *found)
         else:
-            # A long formula is one chain of steps. Several side by side keep the processor busy.
-            is_long = 25 <= weight(kernel) <= 80 and kernel.size >= _WORTH_UNROLLING
-            unroll = self.frame.target.vector_registers // 8 if is_long else 1
-            if self.repeats_a_row():  # Loads in a batch wait less on the stores before them.
-                unroll = UNROLL
-            for point in self.points(self.kept, Point(), self.work, unroll):
+            for point in self.points(self.kept, Point(), self.work, self.unrolling()):
                 values = evaluate(self.frame, kernel, point)
                 for store in kernel.stores:
                     if store.combine == "scatter":

@@ -15,6 +15,7 @@ from gradwire.dtypes import BOOL
 from gradwire.lowering.kernels import NO_BUFFER, SCANS, Access, Kernel, Store
 
 UNROLL = 4  # Independent accumulators, to hide the latency of combining.
+LIGHT_BODY = 12  # Instructions.
 _SHARED_RUN = 256  # Elements: a whole number of unrolled vectors of any type.
 
 
