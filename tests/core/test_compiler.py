@@ -260,22 +260,6 @@ def test_native_code_stops_when_asked(function):
     assert time.monotonic() - start < 10  # Unstopped, each takes minutes.
 
 
-def test_threads_do_not_share_scratch_memory():
-    function = gw.jit(lambda x: gw.tanh(gw.tanh(x @ x) @ x) @ x)
-    inputs = [x / 30 + n / 100 for n, x in enumerate(normal(*[(200, 200)] * 4))]
-    expected, found = [function(x) for x in inputs], {}
-
-    def repeat(n):
-        found[n] = all(np.array_equal(function(inputs[n]), expected[n]) for _ in range(100))
-
-    threads = [threading.Thread(target=repeat, args=(n,)) for n in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert found == dict.fromkeys(range(4), True)
-
-
 def test_code_is_freed_with_its_plan():
     def executable_bytes():
         gc.collect()

@@ -100,7 +100,7 @@ def test_a_fault_in_any_part_is_reported():
         assert (pick(x, indices) == 1).all()
 
 
-def test_callers_on_several_threads_share_the_team():
+def test_callers_on_several_threads_share_the_team_and_no_scratch_memory():
     gw.use_cores(3)
     function, inputs = gw.jit(lambda x: gw.softmax(x @ x.T) @ x), normal(*[(300, 200)] * 4)
     expected, found = [function(x) for x in inputs], {}

@@ -38,6 +38,8 @@ class Folds(Nest):
     def terms(self, point: Point, lanes: int = 0) -> list[State]:
         """Evaluate the body. Missing lanes hold the identity, where they would be combined."""
         values, states = evaluate(self.frame, self.kernel, point), list[State]()
+        for access in self.kernel.reads() if self.is_light and not self.is_window else ():
+            self.frame.stream(access, point)
         while lanes and point.lanes > lanes:
             half = point.lanes // 2
             for number in {store.args[0] for store in self.folds}:

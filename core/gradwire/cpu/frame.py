@@ -16,6 +16,7 @@ TYPES = {BOOL: BIT, UINT8: U8, INT32: I32, INT64: I64, FLOAT16: U16, FLOAT32: F3
 LARGEST_SHUFFLED_STRIDE = 4
 ENOUGH_PARTS = 16
 LINE_BYTES = 64
+_STREAMED_BYTES, _STREAM_LEAD_BYTES = 1 << 20, 4096
 _POLLED_WORK = 1 << 21
 
 
@@ -126,13 +127,22 @@ class Frame:
         if work > _POLLED_WORK:
             poll(self._stop)
 
+    def _fetch(self, access: Access, point: Point, distance: int, soon: bool) -> None:
+        """Prefetch the vector that lies `distance` bytes further on."""
+        if point.stride(access) == 1:
+            start = self.address(access, point).offset(distance)
+            for offset in range(0, point.lanes * self.dtype(access).itemsize, LINE_BYTES):
+                self.prefetch(start.offset(offset), soon)
+
     def fetch_ahead(self, point: Point) -> None:
         for access in self._ahead:
-            if point.stride(access) == 1:
-                dtype = self.dtype(access)
-                start = self.address(access, point).offset(access.advance * dtype.itemsize)
-                for offset in range(0, point.lanes * dtype.itemsize, LINE_BYTES):
-                    self.prefetch(start.offset(offset))
+            self._fetch(access, point, access.advance * self.dtype(access).itemsize, False)
+
+    def stream(self, access: Access, point: Point) -> None:
+        """Ask early for a large buffer that is read in order."""
+        size = self._sizes.get(access.buffer, 0)
+        if size and size * self.dtype(access).itemsize >= _STREAMED_BYTES and all(access.strides):
+            self._fetch(access, point, _STREAM_LEAD_BYTES, True)
 
     def blocks(
         self, total: int, size: int, work: int = 0, start: int = 0, share: Share | None = None
@@ -174,10 +184,10 @@ class Frame:
         pointer = pointer.offset(self.position(access, point), stored_type(dtype))
         return pointer.offset(lookup * access.step, stored_type(dtype)) if lookup else pointer
 
-    def prefetch(self, address: Value) -> None:
-        """Fetch into L2. It never faults, wherever the address points."""
-        for_reading, into_l2, as_data = (self.function.constant(I32, n) for n in (0, 2, 1))
-        self.function.run("llvm.prefetch.p0", address, for_reading, into_l2, as_data)
+    def prefetch(self, address: Value, soon: bool = False) -> None:
+        """Fetch into L2, or into L1 if `soon`. It never faults, wherever the address points."""
+        for_reading, level, as_data = (self.function.constant(I32, n) for n in (0, 2 + soon, 1))
+        self.function.run("llvm.prefetch.p0", address, for_reading, level, as_data)
 
     def mask(self, point: Point) -> Value | None:
         return self._mask([lane < point.active for lane in range(point.lanes)])
