@@ -1,11 +1,11 @@
 """The `gradwire` command."""
 
 import argparse
-import os
 import sqlite3
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -21,6 +21,14 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _add_settings(command: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = Settings.model_fields[name]
+        shown = field.default is not None and field.default_factory is None
+        text = f"{field.description}{f' (default: {field.default})' if shown else ''}"
+        command.add_argument(_flag(name), metavar="VALUE", default=argparse.SUPPRESS, help=text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradwire", description="Serve tensors and gradients.")
     parser.add_argument("--version", action="version", version=VERSION)
@@ -29,16 +37,13 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         help="run the server",
         epilog="Each option is also an environment variable: GRADWIRE_PORT and so on.",
-        argument_default=argparse.SUPPRESS,
     )
-    for name, field in Settings.model_fields.items():
-        shown = field.default is not None and field.default_factory is None
-        default = f" (default: {field.default})" if shown else ""
-        serve.add_argument(_flag(name), metavar="VALUE", help=f"{field.description}{default}")
-    backup = commands.add_parser("backup", help="copy a data directory, even one in use")
+    _add_settings(serve, Settings.model_fields)
+    backup = commands.add_parser("backup", help="copy a data directory or a cluster, even in use")
     backup.add_argument("destination", type=Path, help="a new or empty folder")
-    data_dir = os.environ.get("GRADWIRE_DATA_DIR") or Settings.model_fields["data_dir"].default
-    backup.add_argument("--data-dir", type=Path, default=data_dir, help="(now %(default)s)")
+    copy = commands.add_parser("copy-to-cluster", help="copy a data directory into a new cluster")
+    for command in (backup, copy):
+        _add_settings(command, ("data_dir", "database_url", "storage_url"))
     add_commands(commands)
     return parser
 
@@ -52,26 +57,35 @@ def _explain(error: ValidationError) -> str:
     )
 
 
-def _back_up(data_dir: Path, destination: Path) -> None:
-    from gradwire_service.store.backup import back_up
+def _copy(destination: Path | None = None, **options: Any) -> None:
+    """Copy the stores to `destination`, or else the data directory to the cluster."""
+    from gradwire_service.store import backup
 
+    settings = Settings(**options, host="127.0.0.1")  # It serves nobody, and so needs no key.
+    if not (destination or settings.database_url):
+        sys.exit("gradwire: name the cluster with --database-url and --storage-url.")
     try:
-        print(f"Copied the catalogue and {back_up(data_dir, destination)} files to {destination}.")
+        count = (
+            backup.back_up(settings, destination)
+            if destination
+            else backup.copy_to_cluster(settings)
+        )
     except (GradwireError, OSError, sqlite3.Error) as error:
-        sys.exit(f"gradwire: {error}")
+        sys.exit(f"gradwire: {getattr(error, 'cause', error)}")
+    print(f"Copied the catalogue and {count} files to {destination or 'the cluster'}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
-    if (command := options.pop("command")) == "backup":
-        return _back_up(**options)
-    if command != "serve":
-        from gradwire_service.client.commands import run  # The supervisor stays small.
-
-        sys.exit(run(command, options))
     try:
-        Supervisor(devices.fitted(Settings(**options))).run()
+        if (command := options.pop("command")) == "serve":
+            return Supervisor(devices.fitted(Settings(**options))).run()
+        if command in ("backup", "copy-to-cluster"):
+            return _copy(**options)
     except ValidationError as error:
         sys.exit(f"gradwire: {_explain(error)}.")
     except StartError as error:
         sys.exit(f"gradwire: {error}.")
+    from gradwire_service.client.commands import run  # The supervisor stays small.
+
+    sys.exit(run(command, options))

@@ -91,6 +91,14 @@ class Unavailable(Problem):
     status, code, headers = 503, "unavailable", ((b"retry-after", b"1"),)
 
 
+class StoreAway(Unavailable):
+    """The database or the object store cannot be reached. Only the log is told the `cause`."""
+
+    def __init__(self, problem: str, cause: str = "") -> None:
+        super().__init__(problem, "try again shortly")
+        self.cause = f"{problem}: {cause}" if cause else problem
+
+
 class StorageUnusable(Problem):
     status, code = 503, "storage_unusable"
 
@@ -103,7 +111,7 @@ class DeadlinePassed(Problem):
     status, code = 504, "deadline_passed"
 
 
-def _is_disk_full(error: Exception) -> bool:
+def is_disk_full(error: Exception) -> bool:
     sqlite_code = getattr(getattr(error, "orig", None), "sqlite_errorname", None)
     no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return sqlite_code == "SQLITE_FULL" or getattr(error, "errno", None) in no_room
@@ -113,11 +121,13 @@ def _as_ours(error: Exception) -> GradwireError:
     """Our own mistakes go to the log, not to the caller."""
     if isinstance(error, StoppedError):
         return DeadlinePassed("the request was stopped")
+    if isinstance(error, StoreAway):
+        log.warning("%s", error.cause)
     if isinstance(error, GradwireError):
         return error
     if isinstance(error, MemoryError):
         return LimitError("the server ran out of memory", "use smaller tensors")
-    if _is_disk_full(error):
+    if is_disk_full(error):
         return DiskFull(
             "the disk is full, and nothing was stored", "delete versions or datasets, or add space"
         )

@@ -1,14 +1,16 @@
 """Every setting, each a flag of `gradwire serve` and a GRADWIRE_ environment variable."""
 
+import contextlib
 import dataclasses
 import functools
 import ipaddress
 import math
 import os
+import re
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -16,6 +18,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from gradwire.limits import Limits
 
 _CORE = Limits()
+# A second @ means a password that is not encoded, whose end would be logged as a host's name.
+_DATABASE_URL = re.compile(r"postgres(ql)?://([^@/]*@)?[^@?]*(\?|$)")
+_STORAGE_URL = re.compile(r"s3://[\w.-]+(/[^?#@]*)?|file:///[^?#]*")
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -84,6 +89,15 @@ class Settings(BaseSettings):
     data_dir: Path = Field(
         Path("gradwire-data"), description="Where models, datasets and jobs are kept."
     )
+    database_url: SecretStr | None = Field(
+        None, description="A postgresql:// URL, for a catalogue that replicas share."
+    )
+    storage_url: str | None = Field(
+        None, description="An s3:// or file:// URL, for the files that replicas share."
+    )
+    role: Literal["all", "serve", "train"] = Field(
+        "all", description="all; serve, which runs no jobs; or train, which is there to run them."
+    )
 
     max_body_bytes: PositiveInt = Field(64 << 20, description="The size of a request body.")
     max_upload_bytes: PositiveInt = Field(
@@ -124,9 +138,19 @@ class Settings(BaseSettings):
     max_cached_model_bytes: PositiveInt = Field(
         1 << 30, description="The weights that one worker keeps loaded."
     )
+    max_cached_file_bytes: PositiveInt = Field(
+        4 << 30, description="The files that a replica keeps in its data directory."
+    )
     max_cached_plans: PositiveInt = Field(
         512, description="The plans that one worker keeps; a large one counts as several."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trainer_needs_one_worker(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """It answers only the probes. On GPUs there is still one a device."""
+        is_trainer = given.get("role") == "train" and given.get("backend") != "gpu"
+        return {"workers": 1} | given if is_trainer else given
 
     @model_validator(mode="after")
     def _needs_key_beyond_loopback(self) -> Self:
@@ -143,6 +167,19 @@ class Settings(BaseSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _names_both_stores_or_neither(self) -> Self:
+        if (self.database_url is None) != (self.storage_url is None):
+            raise ValueError("--database-url and --storage-url go together")
+        if self.database_url and not _DATABASE_URL.match(self.database_url.get_secret_value()):
+            raise ValueError("--database-url must look like postgresql://USER@HOST/DATABASE")
+        if self.storage_url and not _STORAGE_URL.fullmatch(self.storage_url):
+            raise ValueError(
+                "--storage-url must look like s3://BUCKET/PREFIX or file:///FOLDER; "
+                "credentials and the endpoint go in the AWS_ variables"
+            )
+        return self
+
     def with_key_from_file(self) -> "Settings":
         if self.api_key_file is None:
             return self
@@ -151,10 +188,17 @@ class Settings(BaseSettings):
             with tempfile.NamedTemporaryFile("w", dir=self.api_key_file.parent) as file:
                 print(secrets.token_urlsafe(32), file=file, flush=True)
                 os.fsync(file.fileno())
-                os.link(file.name, self.api_key_file)
+                with contextlib.suppress(FileExistsError):  # Another replica was first.
+                    os.link(file.name, self.api_key_file)
         given = [self.api_key.get_secret_value()] if self.api_key else []
         keys = ",".join([*given, *self.api_key_file.read_text().split()]) or " "
         return Settings.model_validate(dict(self) | {"api_key": keys})
+
+    @property
+    def stores(self) -> str:
+        return (
+            "the cluster's stores" if self.database_url else f"the data directory {self.data_dir}"
+        )
 
     @functools.cached_property
     def work_bytes(self) -> int:

@@ -17,7 +17,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from gradwire_service.store import schema
-from gradwire_service.store.storage import Storage
+from gradwire_service.store.opening import open_folder
 from tests.servers import array, serving
 from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits
 
@@ -111,7 +111,7 @@ def test_a_damaged_file_is_caught(tmp_path):
 
 def test_litter_is_swept_and_named_files_are_not(tmp_path, monkeypatch):
     shutil.copytree(FIXTURES[0], tmp_path, dirs_exist_ok=True)
-    storage, named = Storage(tmp_path), set(tmp_path.glob("blobs/*"))
+    storage, named = open_folder(tmp_path), set(tmp_path.glob("blobs/*"))
     storage.blobs.put([b"written, but never committed"])
     storage.tidy()
     assert len(set(tmp_path.glob("blobs/*")) - named) == 1
@@ -122,7 +122,7 @@ def test_litter_is_swept_and_named_files_are_not(tmp_path, monkeypatch):
 
 
 def test_the_migrations_make_the_schema(tmp_path):
-    with Storage(tmp_path).reading() as connection:
+    with open_folder(tmp_path).reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
         assert (
             connection.scalar(sqlalchemy.text("SELECT * FROM alembic_version")) == schema.REVISION

@@ -1,6 +1,7 @@
 """Routes that follow and cancel background jobs."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from sqlalchemy import Row, select
 
 from gradwire_service.api.plumbing import PageSize, Worker, page
 from gradwire_service.api.training import Epoch
+from gradwire_service.problems import StoreAway
 from gradwire_service.store import jobs, schema
 from gradwire_service.wire.fields import Integer, Name, NumberOrName, ProblemDetails
 
@@ -100,7 +102,8 @@ def follow_job(runtime: Worker, job: Name) -> StreamingResponse:
             if latest.state not in jobs.ACTIVE or runtime.is_draining:
                 return
             quiet += await asyncio.sleep(_POLL_SECONDS, _POLL_SECONDS)
-            latest = await asyncio.to_thread(get_job, runtime, job)
+            with contextlib.suppress(StoreAway):  # The stream outlasts it.
+                latest = await asyncio.to_thread(get_job, runtime, job)
 
     return StreamingResponse(
         events(get_job(runtime, job)),

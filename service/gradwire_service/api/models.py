@@ -107,6 +107,8 @@ def put_model(
 ) -> dict[str, Any]:
     """Store a new immutable version, and make it the default."""
     call.leave_loop()
+    if not (request.base or "").isprintable():
+        raise InvalidField('"from" is not the name of a model', "write NAME or NAME@VERSION")
     source, _, version = (request.base or "").partition("@")
     base = None if request.base is None else call.runtime.models.load(source, version or None).model
     model = models.create_model(

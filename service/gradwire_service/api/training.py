@@ -13,6 +13,7 @@ from gradwire.models import Model
 from gradwire_service import metrics
 from gradwire_service.api.models import read_for
 from gradwire_service.api.routes import Routes
+from gradwire_service.problems import Unavailable
 from gradwire_service.runtime import Call
 from gradwire_service.store import datasets, jobs, versions
 from gradwire_service.store.datasets import Dataset
@@ -61,7 +62,7 @@ def _sources(
     sources: dict[str, Dataset | Mapping[str, Array]] = {}
     for role, name in names.items():
         if isinstance(name, str):
-            with call.runtime.storage.reading() as connection:
+            with call.runtime.storage.glancing() as connection:
                 sources[role] = datasets.find(connection, name)
     if request.data is not None:
         sources["data"] = read_for(model.definition, request.data, call)
@@ -77,8 +78,10 @@ def _train_now(request: TrainRequest, call: Call, name: str, key: str | None) ->
     result = runs.begin(
         storage, base.model, request, _sources(request, base.model, call), call
     ).finish()
-    with models.drafting(result.model) as draft, storage.writing() as connection:
+    with models.drafting(result.model) as draft, storage.writing(draft.blob) as connection:
         call.check_stop()  # A caller who was told that it failed must not find it stored.
+        if not storage.database.still_holds(connection, base.version.model_id):
+            raise Unavailable("the run lost its turn, and stored nothing", "try again")
         if earlier := versions.earlier_reply(connection, base.version.model_id, key):
             return earlier
         reply = runs.commit(
@@ -104,7 +107,7 @@ def _queue(request: TrainRequest, call: Call, name: str, key: str | None) -> dic
             else Dataset(stack.enter_context(storage.adding(source)), None)
             for role, source in sources.items()
         }
-        with storage.writing() as connection:
+        with storage.writing(*(file.blob for file in files.values())) as connection:
             reply = versions.earlier_reply(connection, base.version.model_id, key)
             if reply is None:
                 reply = {
@@ -129,17 +132,20 @@ def train(
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> dict[str, Any]:
     """Train from a version, and store the result durably as a new one."""
-    if call.default_moves is None and request.version not in (None, versions.DEFAULT):
+    is_named = request.version not in (None, versions.DEFAULT)
+    if call.default_moves is None and is_named and request.promote:
         # A run from a named version would undo even a rollback made while it waited its turn.
-        call.default_moves = call.runtime.models.find(name, request.version).default_moves
+        call.default_moves = call.runtime.models.names.recall(
+            name, request.version, call
+        ).default_moves
     call.leave_loop(lane=None if request.background else name)
     storage = call.runtime.storage
-    with storage.reading() as connection:
+    with storage.glancing() as connection:
         model_id = versions.find_model(connection, name).id
     with contextlib.nullcontext() if request.background else runs.turn(storage, model_id, call):
         reply = None
         if idempotency_key is not None:
-            with storage.reading() as connection:
+            with storage.glancing() as connection:
                 reply = versions.earlier_reply(connection, model_id, idempotency_key)
         reply = reply or (_queue if request.background else _train_now)(
             request, call, name, idempotency_key

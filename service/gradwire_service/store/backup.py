@@ -1,44 +1,119 @@
-"""Copies a data directory as it stands at one moment, while a server goes on using it."""
+"""Copies everything stored, as it stands at one moment, while servers go on using it."""
 
 import contextlib
 import os
-import shutil
 import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import select, union
+from sqlalchemy import Connection, insert, select
 
-from gradwire_service.problems import Conflict, NotFound
+from gradwire_service.problems import Conflict, Damaged, NotFound
+from gradwire_service.settings import Settings
 from gradwire_service.store import schema
-from gradwire_service.store.blobs import Blobs, check, sync_folder
-from gradwire_service.store.database import CATALOGUE
-from gradwire_service.store.storage import Storage
+from gradwire_service.store.blobs import Blobs, LocalBlobs, chunks_of, id_of, sync_folder
+from gradwire_service.store.opening import open_folder, open_storage
+from gradwire_service.store.sqlite import CATALOGUE, Sqlite
+from gradwire_service.store.storage import COPYING, NAMED, Storage
+
+_FILES_AT_ONCE, _ROWS_AT_ONCE = 4, 1000
 
 
-def back_up(source: Path, destination: Path) -> int:
-    """Give the number of files copied. The catalogue comes last, and marks it as whole."""
+@contextlib.contextmanager
+def _frozen(source: Path) -> Iterator[Storage]:
+    """Give a copy of a data directory. Its files are links, which outlast their removal."""
     if not (source / CATALOGUE).exists():
         raise NotFound(f"{source} holds no data", "name the server's --data-dir")
+    files = LocalBlobs(source)
+    with files.scratch() as scratch:
+        links = LocalBlobs(folder := Path(scratch))
+        with (
+            contextlib.closing(sqlite3.connect(source / CATALOGUE, timeout=30)) as lock,
+            contextlib.closing(sqlite3.connect(source / CATALOGUE)) as live,
+            contextlib.closing(sqlite3.connect(folder / CATALOGUE)) as copy,
+        ):
+            lock.execute("BEGIN IMMEDIATE")  # Writers wait only until the links are made.
+            live.backup(copy)
+            for (blob,) in copy.execute(str(NAMED)):
+                os.link(files.path(blob), links.path(blob))
+        yield open_folder(folder)
+
+
+@contextlib.contextmanager
+def _held(cluster: Storage) -> Iterator[Storage]:
+    """Meanwhile no replica removes a file."""
+    with cluster.database.try_lock(COPYING) as held:
+        if not held:
+            raise Conflict("another copy of this cluster is under way", "wait for it")
+        yield cluster
+
+
+def _copy_rows(source: Connection, target: Connection) -> None:
+    for table in schema.CONTENTS:
+        for rows in source.execute(select(table)).mappings().partitions(_ROWS_AT_ONCE):
+            target.execute(insert(table), list(map(dict, rows)))
+
+
+def _copy_files(blobs: Sequence[str], source: Blobs, target: Blobs) -> None:
+    def copy(blob: str) -> None:
+        try:
+            with source.open(blob) as file:
+                target.put(chunks_of(file), id_of(blob))
+        except FileNotFoundError:
+            raise Damaged(f"the stored file {id_of(blob)} is missing", "restore it") from None
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(copy, blobs))
+
+
+@contextlib.contextmanager
+def _cluster(settings: Settings, beside: Path) -> Iterator[Storage]:
+    """With a cache of its own, which keeps nothing."""
+    with tempfile.TemporaryDirectory(dir=beside) as cache:
+        own = {"data_dir": Path(cache), "max_cached_file_bytes": 0}
+        with _held(open_storage(settings.model_copy(update=own))) as cluster:
+            yield cluster
+
+
+def back_up(settings: Settings, destination: Path) -> int:
+    """Give the number of files copied. The catalogue comes last, and marks it as whole."""
     if destination.exists() and any(destination.iterdir()):
         raise Conflict(f"{destination} is not empty", "name a new folder")
-    storage, draft = Storage(source), destination / "unfinished.db"
     destination.mkdir(mode=0o700, parents=True, exist_ok=True)
-    copies = Blobs(destination)
-    with storage.blobs.scratch() as held:
-        # Writers wait only for links to be made, which keep the files that they may then remove.
-        with (
-            storage.writing() as connection,
-            contextlib.closing(sqlite3.connect(source / CATALOGUE)) as live,
-            contextlib.closing(sqlite3.connect(draft)) as copy,
-        ):
-            live.backup(copy)
-            blobs = connection.scalars(union(*map(select, schema.BLOB_COLUMNS))).all()
-            for blob in blobs:
-                os.link(storage.blobs.path(blob), Path(held, blob))
-        for blob in blobs:
-            shutil.copyfile(Path(held, blob), copies.path(blob))
-            check(copies.path(blob), blob)
-    os.sync()
-    draft.rename(destination / CATALOGUE)
+    opened = (
+        _cluster(settings, destination) if settings.database_url else _frozen(settings.data_dir)
+    )
+    with opened as source, tempfile.TemporaryDirectory(dir=destination) as folder:
+        draft = Sqlite(Path(folder))
+        with source.reading() as rows, draft.writing() as copy:
+            _copy_rows(rows, copy)
+            blobs = copy.scalars(NAMED).all()
+        draft.engine.dispose()  # Which folds its log into the one file.
+        _copy_files(blobs, source.blobs, LocalBlobs(destination))
+        Path(folder, CATALOGUE).rename(destination / CATALOGUE)
     sync_folder(destination)
+    return len(blobs)
+
+
+def _check_empty(connection: Connection) -> None:
+    if any(connection.execute(select(table).limit(1)).first() for table in schema.CONTENTS):
+        raise Conflict("the cluster already holds models, datasets or jobs", "use a new database")
+
+
+def copy_to_cluster(settings: Settings) -> int:
+    """Give the number of files copied. The rows come last, all in one transaction."""
+    with (
+        _frozen(settings.data_dir) as source,
+        source.blobs.scratch() as scratch,
+        _cluster(settings, Path(scratch)) as cluster,
+        source.reading() as rows,
+    ):
+        with cluster.reading() as connection:
+            _check_empty(connection)
+        _copy_files(blobs := rows.scalars(NAMED).all(), source.blobs, cluster.blobs)
+        with cluster.writing() as connection:
+            _check_empty(connection)
+            _copy_rows(rows, connection)
     return len(blobs)

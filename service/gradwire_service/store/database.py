@@ -1,107 +1,112 @@
-"""The SQL connection, its migrations, and the locks by which processes take turns."""
+"""What the store asks of a SQL database, and how its tables are brought up to date."""
 
-import contextlib
-import fcntl
-import mmap
-import os
-import sqlite3
-import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import abc
+import threading
+from collections.abc import Awaitable
+from contextlib import AbstractContextManager
 
 import sqlalchemy
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection
 
 from gradwire_service.problems import StorageUnusable
 from gradwire_service.store import schema
 
-CATALOGUE = "catalogue.db"
+AWAY = 0  # The generation, while the database cannot be reached.
+_STAMP = sqlalchemy.Table(
+    "alembic_version",
+    sqlalchemy.MetaData(),
+    sqlalchemy.Column("version_num", sqlalchemy.String(32), primary_key=True),
+)
 
 
-def _configure(connection: sqlite3.Connection, _: Any) -> None:
-    connection.isolation_level = None  # Transactions are begun by hand, below.
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-        connection.execute(f"PRAGMA {pragma}")
+class Database(abc.ABC):
+    is_remote = False  # If so, it may be away, and the event loop must not wait for it.
 
+    def __init__(self) -> None:
+        self._hints, self._hinted = 0, threading.Condition()
 
-class Database:
-    """SQLite, in a folder that several processes on one machine may share."""
-
-    def __init__(self, folder: Path) -> None:
-        self._locks, path = folder / "locks", folder / CATALOGUE
-        self._locks.mkdir(exist_ok=True)
-        url = sqlalchemy.URL.create("sqlite", database=str(path))
-        self.engine = sqlalchemy.create_engine(
-            url, connect_args={"timeout": 30}, max_overflow=-1, hide_parameters=True
-        )
-        event.listen(self.engine, "connect", _configure)
-        with (self._locks / "migration").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with (self._locks / "generation").open("a+b") as file:
-                file.write(bytes(8 - file.tell()))
-                file.flush()
-                self._generation = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-            self._migrate()
-        self._watcher = sqlite3.connect(path, check_same_thread=False).cursor()
-        self._data_version = None
-
-    def _migrate(self) -> None:
-        with self.writing() as connection:
-            if sqlalchemy.inspect(connection).has_table("alembic_version"):
-                query = sqlalchemy.text("SELECT version_num FROM alembic_version")
-                found = connection.scalar(query)
-                if found == schema.REVISION:
-                    return
-                if found > schema.REVISION:
-                    raise StorageUnusable(
-                        "the data was stored by a later release", "run that release"
-                    )
-            from alembic import command, config  # It is slow to import, and seldom needed.
-
-            settings = config.Config(attributes={"connection": connection})
-            settings.set_main_option("script_location", "gradwire_service.store:migrations")
-            command.upgrade(settings, "head")
-
-    @contextlib.contextmanager
-    def _transaction(self, begin: str) -> Iterator[Connection]:
-        with self.engine.begin() as connection:
-            connection.exec_driver_sql(begin)
-            yield connection
-
-    def reading(self) -> contextlib.AbstractContextManager[Connection]:
+    @abc.abstractmethod
+    def reading(self) -> AbstractContextManager[Connection]:
         """All the reads see one moment."""
-        return self._transaction("BEGIN")
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
+    @abc.abstractmethod
+    def glancing(self) -> AbstractContextManager[Connection]:
+        """Each read sees its own moment, which saves beginning and ending a transaction."""
+
+    @abc.abstractmethod
+    def writing(self) -> AbstractContextManager[Connection]:
         """Writers go one at a time, so what one has read stays true until it commits."""
-        with self._transaction("BEGIN IMMEDIATE") as connection:
-            yield connection
-        self._announce()
 
-    def _announce(self) -> None:
-        self._generation[0] = int.from_bytes(os.urandom(8), signed=True)
-
+    @abc.abstractmethod
     def generation(self) -> int:
-        """A number in shared memory, which any process changes before it acknowledges a commit."""
-        return self._generation[0]
+        """A number that every commit changes. A remote one's is as of the last `caught_up`."""
 
-    def poll(self) -> None:
-        """Announce a commit whose writer died before it could. Only one thread may call this."""
-        (version,) = self._watcher.execute("PRAGMA data_version").fetchall()
-        if version != self._data_version:
-            self._data_version = version
-            self._announce()
+    def caught_up(self) -> Awaitable[None] | None:
+        """What a request must await before it trusts the generation, if anything."""
+        return None
 
-    @contextlib.contextmanager
-    def try_lock(self, key: str) -> Iterator[bool]:
+    @abc.abstractmethod
+    def watch(self) -> None:
+        """Keep the generation true, and hint at each change. Call it once, on the event loop."""
+
+    def hint(self) -> None:
+        with self._hinted:
+            self._hints += 1
+            self._hinted.notify_all()
+
+    def next_hint(self, seen: int | None) -> int:
+        """Wait until something may have changed since this gave `seen`."""
+        with self._hinted:
+            self._hinted.wait_for(lambda: self._hints != seen)
+            return self._hints
+
+    @abc.abstractmethod
+    def try_lock(self, key: str) -> AbstractContextManager[bool]:
         """Tell whether this block holds the lock. A process that dies lets go of it."""
-        with (self._locks / f"{zlib.crc32(key.encode()):08x}").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                held = False
-            else:
-                held = True
-            yield held
+
+    def still_holds(self, connection: Connection, key: str) -> bool:
+        """Tell whether the lock that this thread took is its own until the transaction ends."""
+        return True
+
+    def is_due(self, chore: str, seconds: float) -> bool:
+        """Where many machines would do a chore, say yes to one of them in that time."""
+        return True
+
+    def is_being_copied(self, connection: Connection) -> bool:
+        """Tell whether a copy under way may need files that the catalogue no longer names."""
+        return False
+
+
+def is_current(connection: Connection) -> bool:
+    if not sqlalchemy.inspect(connection).has_table(_STAMP.name):
+        return False
+    found = connection.scalar(sqlalchemy.select(_STAMP)) or ""
+    if not (found.isdecimal() and len(found) == len(schema.REVISION)):
+        raise StorageUnusable("the database belongs to another program", "use an empty one")
+    if found > schema.REVISION:
+        raise StorageUnusable("the data was stored by a later release", "run that release")
+    return found == schema.REVISION
+
+
+def upgrade(connection: Connection, revision: str = "head") -> None:
+    from alembic import command, config  # It is slow to import, and seldom needed.
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", "gradwire_service.store:migrations")
+    command.upgrade(settings, revision)
+
+
+def migrate(connection: Connection) -> None:
+    """The caller keeps others out. New tables are made directly, as the migrations leave them."""
+    if is_current(connection):
+        return None
+    tables = set(sqlalchemy.inspect(connection).get_table_names())
+    if _STAMP.name in tables:
+        return upgrade(connection)
+    if taken := tables & schema.metadata.tables.keys():
+        raise StorageUnusable(
+            f"the database has another program's table {min(taken)!r}", "use an empty one"
+        )
+    schema.metadata.create_all(connection, checkfirst=False)
+    _STAMP.create(connection)
+    connection.execute(_STAMP.insert().values(version_num=schema.REVISION))

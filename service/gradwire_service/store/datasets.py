@@ -54,7 +54,7 @@ def put(
     storage: Storage, name: str, tensors: Mapping[str, Array], description: dict[str, Any]
 ) -> None:
     """Replace any dataset of that name. A job that uses the old one keeps its file."""
-    with storage.adding(tensors) as blob, storage.writing() as connection:
+    with storage.adding(tensors) as blob, storage.writing(blob) as connection:
         replaced = _remove(connection, name)
         row = {"name": name, "blob": blob, "description": description, "created_at": time.time()}
         connection.execute(insert(datasets), row)

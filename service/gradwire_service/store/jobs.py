@@ -29,7 +29,8 @@ def add(
     total_steps: int,
     default_moves: int | None,
 ) -> str:
-    job_id = f"{time.time_ns():016x}{uuid.uuid4().hex[:12]}"
+    newest = connection.scalar(select(func.max(jobs.c.id))) or "0"  # Replicas' clocks may differ.
+    job_id = f"{max(time.time_ns(), int(newest[:16], 16) + 1):016x}{uuid.uuid4().hex[:12]}"
     row = {"id": job_id, "model_id": version.model_id, "model": version.name, "request": request}
     counts = {"attempts": 0, "steps": 0, "total_steps": total_steps, "default_moves": default_moves}
     connection.execute(
@@ -57,6 +58,11 @@ def active_for(connection: Connection, model_id: str) -> Sequence[str]:
     return connection.scalars(
         select(jobs.c.id).where(_IS_ACTIVE, jobs.c.model_id == model_id)
     ).all()
+
+
+def is_run_by(connection: Connection, job_id: str, owner: str) -> bool:
+    query = select(jobs.c.id).where(jobs.c.id == job_id, _IS_ACTIVE, jobs.c.owner == owner)
+    return connection.scalar(query) is not None
 
 
 def change(connection: Connection, job_id: str, as_owner: str | None = None, **fields: Any) -> bool:

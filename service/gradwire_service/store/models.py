@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import NoResultFound
 
 from gradwire.dtypes import Array
 from gradwire.models import Definition, Model
@@ -16,6 +18,7 @@ from gradwire.planning.cache import Cache
 from gradwire.programs.runner import Runner
 from gradwire_service.problems import Damaged
 from gradwire_service.store import versions
+from gradwire_service.store.names import Names
 from gradwire_service.store.storage import Storage
 from gradwire_service.store.versions import Reference, Version
 
@@ -82,20 +85,13 @@ class Models:
         self._loaded = Cache[Loaded](cache_bytes)
         self._recent = Cache[list[str]](10_000)  # The files last loaded for each name.
         self._definitions = Cache[Definition](256)
-        self._found: tuple[int, dict[tuple[str, Reference | None], Version]] = (-1, {})
+        self.names = Names(storage.database)
+        self.find = self.names.find
         self._keeping = threading.Lock()
+        self._reading = weakref.WeakValueDictionary[str, threading.Lock]()
 
-    def find(self, name: str, reference: Reference | None) -> Version:
-        """Give what the reference means now, whichever process last moved it."""
-        generation, (seen, found) = self._storage.database.generation(), self._found
-        if generation != seen or len(found) > 10_000:
-            found = {}
-            self._found = generation, found
-        version = found.get((name, reference))
-        if version is None:
-            with self._storage.reading() as connection:
-                version = found[name, reference] = versions.find(connection, name, reference)
-        return version
+    def refresh(self) -> None:
+        self.names.refresh(self._loaded)
 
     def definition(self, connection: Connection, digest: str) -> Definition:
         known = self._definitions.get(digest)
@@ -103,35 +99,43 @@ class Models:
 
     def load(self, name: str, reference: Reference | None) -> Loaded:
         """Give the version as it stands in the catalogue now, with its model."""
-        missing = None
+
+        def find() -> Version:
+            with self._storage.glancing() as connection:
+                return versions.find(connection, name, reference)
+
+        return self._load(find(), find)
+
+    def _load(self, version: Version, find_again: Callable[[], Version]) -> Loaded:
         while True:
-            with self._storage.reading() as connection:
-                version = versions.find(connection, name, reference)
-                if loaded := self._loaded.get(version.blob):
-                    return Loaded(version, loaded.model, loaded.is_warm)
-                definition = self.definition(connection, version.digest)
-            try:
-                tensors = self._storage.read(version.blob)
-            except FileNotFoundError:
-                if (
-                    version.blob == missing
-                ):  # Else it was pruned just now, and another has its place.
-                    raise Damaged(
-                        f"the file of version {version.number} is missing",
-                        "restore it from a backup",
-                    ) from None
-                missing = version.blob
-            else:
-                return self._keep(
-                    Loaded(version, _from_file(tensors, definition, version.optimizer))
+            with contextlib.suppress(FileNotFoundError, NoResultFound):
+                return self._read(version)
+            missing, version = version, find_again()
+            if version.blob == missing.blob:  # Else it was pruned, and another has its place.
+                raise Damaged(
+                    f"the file of version {version.number} is missing", "restore it from a backup"
                 )
+
+    def _read(self, version: Version) -> Loaded:
+        """Of the requests that want a new version at once, only one reads it."""
+        with self._keeping:
+            reading = self._reading.setdefault(version.blob, threading.Lock())
+        with reading:
+            if loaded := self._loaded.get(version.blob):
+                return Loaded(version, loaded.model, loaded.is_warm)
+            if (definition := self._definitions.get(version.digest)) is None:
+                with self._storage.glancing() as connection:
+                    definition = self.definition(connection, version.digest)
+            tensors = self._storage.read(version.blob)
+            return self._keep(Loaded(version, _from_file(tensors, definition, version.optimizer)))
 
     def serving(self, name: str, reference: Reference | None, runner: Runner) -> Loaded:
         """Give a version that is compiled and packed."""
-        loaded = self._loaded.get(self.find(name, reference).blob)
+        version = self.names.recall(name, reference, runner)
+        loaded = self._loaded.get(version.blob)
         if loaded is None or not loaded.is_warm:
             runner.expect(float("inf"))
-            loaded = self.load(name, reference)
+            loaded = self._load(version, lambda: self.find(name, reference))
             warm(loaded.model, runner)
             loaded = self._keep(loaded)
             loaded.is_warm = True
@@ -170,7 +174,7 @@ class Models:
         """Store a model as the next version. It is compiled first, so that it starts warm."""
         warm(model, runner)
         runner.check_stop()
-        with self.drafting(model) as draft, self._storage.writing() as connection:
+        with self.drafting(model) as draft, self._storage.writing(draft.blob) as connection:
             version = draft.add(connection, name, base, origin=origin)
             if promote:
                 versions.point(connection, version, versions.DEFAULT)

@@ -5,6 +5,7 @@ import math
 import mmap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -64,10 +65,9 @@ def serialized(tensors: Mapping[str, Array]) -> Iterator[Chunk]:
         yield from _pieces(tensors[name], dtypes[name])
 
 
-def read_tensors(path: Path, mapped: bool = True) -> dict[str, Array]:
+def tensors_in(file: IO[bytes], mapped: bool = True) -> dict[str, Array]:
     """The file must be ours, or have passed `read_upload`'s check."""
-    with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else file.read()
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else file.read()
     start = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:start])
     pairs = (header.pop("__metadata__", None) or {}).get(_PAIRS, "[]")
@@ -86,8 +86,8 @@ def read_upload(path: Path) -> dict[str, Array]:
     import safetensors
 
     try:
-        with safetensors.safe_open(path, "numpy"):
-            return read_tensors(path)
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            return tensors_in(file)
     except (safetensors.SafetensorError, ValueError) as error:
         raise InvalidFile(
             f"the body is not a safetensors file: {brief(str(error), 200)}",

@@ -2,9 +2,20 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    Row,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    select,
+    update,
+)
 
 from gradwire.errors import brief
 from gradwire.models import Definition
@@ -28,17 +39,17 @@ class Version(NamedTuple):
         return self if default_moves is None else self._replace(default_moves=default_moves)
 
 
-_VERSION = (
-    select(*(versions.c[n] if n in versions.c else models.c[n] for n in Version._fields))
-    .select_from(versions.join(models))
-    .where(models.c.name == bindparam("name"))
-)
+_ANY_VERSION = select(
+    *(versions.c[n] if n in versions.c else models.c[n] for n in Version._fields)
+).select_from(versions.join(models))
+_IS_ALIASED = aliases.c.model_id == models.c.id, aliases.c.number == versions.c.number
+_VERSION = _ANY_VERSION.where(models.c.name == bindparam("name"))
 _BY_NUMBER = _VERSION.where(versions.c.number == bindparam("reference"))
-_BY_ALIAS = _VERSION.where(
-    aliases.c.model_id == models.c.id,
-    aliases.c.name == bindparam("reference"),
-    aliases.c.number == versions.c.number,
+_BY_ALIAS = _VERSION.where(*_IS_ALIASED, aliases.c.name == bindparam("reference"))
+_ALL_ALIASED = _ANY_VERSION.add_columns(aliases.c.name).where(
+    *_IS_ALIASED, models.c.name.in_(bindparam("names"))
 )
+_ALL_WITH_FILES = _ANY_VERSION.where(versions.c.blob.in_(bindparam("blobs")))
 # An online step runs these, and building a statement takes longer than running it.
 _MODEL = select(models).where(models.c.name == bindparam("name"))
 _UPDATE_MODEL = update(models).where(models.c.id == bindparam("owner"))
@@ -65,10 +76,14 @@ def find_model(connection: Connection, name: str) -> Row[Any]:
     return model
 
 
-def find(connection: Connection, name: str, reference: Reference | None) -> Version:
-    reference = DEFAULT if reference is None else reference
+def plain(reference: Reference | None) -> Reference:
     if isinstance(reference, str) and reference.isdecimal() and len(reference) < 19:
-        reference = int(reference)
+        return int(reference)
+    return DEFAULT if reference is None else reference
+
+
+def find(connection: Connection, name: str, reference: Reference | None) -> Version:
+    reference = plain(reference)
     query = _BY_NUMBER if isinstance(reference, int) else _BY_ALIAS
     if row := connection.execute(query, {"name": name, "reference": reference}).first():
         return Version._make(row)
@@ -78,6 +93,19 @@ def find(connection: Connection, name: str, reference: Reference | None) -> Vers
         f"the model {brief(name)} has no {kind} {brief(reference)}",
         "name one of its versions" if reference == DEFAULT else "see its /versions",
     )
+
+
+def find_all(
+    connection: Connection, names: Collection[str], blobs: Collection[str]
+) -> dict[tuple[str, Reference], Version]:
+    """Give every alias of the models `names`, and by number the versions that have `blobs`."""
+    found: dict[tuple[str, Reference], Version] = {}
+    for *fields, alias in connection.execute(_ALL_ALIASED, {"names": list(names)}):
+        version = Version._make(fields)
+        found[version.name, alias] = found[version.name, version.number] = version
+    for row in connection.execute(_ALL_WITH_FILES, {"blobs": list(blobs)}):
+        found[row.name, row.number] = Version._make(row)
+    return found
 
 
 def definition_of(connection: Connection, digest: str) -> Definition:
@@ -174,7 +202,7 @@ _STALE = select(versions.c.number).where(
     .where(*_mine)
     .order_by(versions.c.number.desc())
     .limit(1)
-    .offset(bindparam("newer"))
+    .offset(bindparam("newer", type_=BigInteger))
     .correlate(None)
     .scalar_subquery(),
     ~exists().where(

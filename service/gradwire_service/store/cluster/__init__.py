@@ -1,0 +1,1 @@
+"""The stores that replicas share: PostgreSQL, and a bucket or a folder."""
