@@ -21,6 +21,7 @@ COUNTERS = {
     "training_runs": "Training runs that stored a version.",
     "training_steps": "Optimiser steps of those runs.",
     "job_failures": "Background jobs that failed.",
+    "database_away_seconds": "Time for which workers could not reach a cluster's database.",
     "worker_restarts": "Workers that died or hung, and were replaced.",
 }
 _BOUNDS = (

@@ -15,7 +15,7 @@ from gradwire_service.pool.threads import Threads
 from gradwire_service.problems import QueueFull
 from gradwire_service.settings import Settings
 from gradwire_service.store.models import Models
-from gradwire_service.store.storage import Storage
+from gradwire_service.store.opening import open_storage
 from gradwire_service.wire.decode import Decoder, Numbers
 from gradwire_service.wire.native import codec
 from gradwire_service.wire.tensors import WireTensor
@@ -34,7 +34,7 @@ class Runtime:
         self.no_numbers = Numbers(self.decoder)
         self.plans = Plans(settings, board)
         self.threads = Threads(settings, board)
-        self.storage = Storage(settings.data_dir)
+        self.storage = open_storage(settings)
         self.models = Models(self.storage, settings.max_cached_model_bytes)
         self.is_draining = False
 

@@ -103,6 +103,8 @@ class _Target:
             self._key = repr((head.path, head.query, self.arguments, self.only_predicts))
             self.json_length = self.route.json_length(head.headers)
             self._check_size(head.length or 0)
+            database = self.front.runtime.storage.database
+            self._caught_up = database.is_remote and "name" in arguments and database.caught_up
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.front.runtime.settings.max_body_bytes):
@@ -114,7 +116,17 @@ class _Target:
     def answer(self, body: memoryview) -> Reply | Callable[[Connection], Awaitable[Reply]]:
         if self._error:
             return self.refusal(self._error)
+        if self._caught_up and (reading := self._caught_up()):
+            return functools.partial(self._answer_after, reading, b"".join((body, PADDING)))
         return self._answer(b"".join((body, PADDING)))
+
+    async def _answer_after(
+        self, reading: Awaitable[None], body: bytes, connection: Connection
+    ) -> Reply:
+        """Another replica may have changed what the model's name means."""
+        await reading
+        reply = self._answer(body)
+        return reply if isinstance(reply, Reply) else await reply(connection)
 
     def _answer(self, body: bytes) -> Reply | Callable[[Connection], Awaitable[Reply]]:
         front, depth = self.front, self.front.runtime.settings.max_json_depth
@@ -153,6 +165,8 @@ class _Target:
             connection.memory.grow(2 * size)
             pieces.append(piece)
         whole, pieces = b"".join([*pieces, PADDING]), []
+        if self._caught_up and (reading := self._caught_up()):
+            await reading
         if size > _QUICK_BODY_BYTES:
             return await _Exchange(self, whole).answer_on_thread(connection)
         reply = self._answer(whole)

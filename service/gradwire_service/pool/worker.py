@@ -38,6 +38,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         asyncio.get_running_loop().add_reader(self._heartbeat.channel, self._take_connections)
+        self._housekeeping.start()
         self._beat()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -82,9 +83,7 @@ def main() -> None:
         log.error("%s", error)
         sys.exit(1)
     except (OSError, DBAPIError, GradwireError) as error:
-        log.error(
-            "cannot use the data directory %s: %s", settings.data_dir, getattr(error, "orig", error)
-        )
+        log.error("cannot use %s: %s", settings.stores, getattr(error, "orig", error))
         sys.exit(1)
     sys.setswitchinterval(0.001)  # How long a busy compute thread may keep the loop waiting.
     server = _Server(Front(runtime), heartbeat)
