@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [str(Path(sys.executable).with_name("gradwire")), "serve"]
 ENVIRONMENT = {
-    name: value for name, value in os.environ.items() if not name.startswith("GRADWIRE_")
+    name: value for name, value in os.environ.items() if not name.startswith(("GRADWIRE_", "AWS_"))
 }
 
 
@@ -136,6 +137,39 @@ def serving(*flags, command=COMMAND, **environment):
             if process.poll() is None:
                 process.terminate()
                 process.wait(90)
+
+
+@contextlib.contextmanager
+def serving_together(*each_ones_flags, **environment):
+    """Start several at once, and end them at once."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        servers = list(
+            pool.map(lambda one: stack.enter_context(serving(*one, **environment)), each_ones_flags)
+        )
+        yield servers
+        for server in servers:
+            if server.process.poll() is None:
+                server.process.terminate()
+        for server in servers:
+            server.process.wait(90)
+
+
+@dataclass
+class FolderStores:
+    """Where servers keep things, for tests that tests/cluster runs again on its own stores."""
+
+    folder: Path
+    kills = 50
+
+    @property
+    def environment(self):
+        return {"GRADWIRE_DATA_DIR": str(self.folder)}
+
+    def files(self):
+        return set(self.folder.glob("blobs/*"))
+
+    def overwrite(self, path, change):
+        path.write_bytes(change(path.read_bytes()))
 
 
 def check_readme_call(server):

@@ -196,9 +196,7 @@ class Settings(BaseSettings):
 
     @property
     def stores(self) -> str:
-        return (
-            "the cluster's stores" if self.database_url else f"the data directory {self.data_dir}"
-        )
+        return "the shared stores" if self.database_url else f"the data directory {self.data_dir}"
 
     @functools.cached_property
     def work_bytes(self) -> int:

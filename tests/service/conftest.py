@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from tests.gpu.cards import backend  # noqa: F401
-from tests.servers import serving
+from tests.servers import FolderStores, serving
 from tests.service.networks import NETWORK
 
 
@@ -12,6 +12,11 @@ def server(backend):  # noqa: F811
     with serving(**backend) as running:
         yield running
         assert "traceback" not in running.log().lower()
+
+
+@pytest.fixture
+def stores(tmp_path):
+    return FolderStores(tmp_path)
 
 
 @pytest.fixture

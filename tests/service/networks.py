@@ -40,6 +40,12 @@ def counter(size=1):
 COUNT = {"data": {"x": [0]}, "optimizer": {"type": "sgd", "learning_rate": 1}}
 
 
+def served(server, name, **fields):
+    """The version of a counter that answers, and its count."""
+    reply = server.post(f"models/{name}/predict", inputs={"x": [0]}, **fields)
+    return reply["version"], reply["outputs"]["y"]["data"][0]
+
+
 def npz(save=np.savez, **arrays):
     save(file := io.BytesIO(), **arrays)
     return file.getvalue()

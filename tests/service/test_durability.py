@@ -4,6 +4,8 @@ import contextlib
 import json
 import random
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +15,9 @@ import httpx
 import numpy as np
 import pytest
 import sqlalchemy
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from gradwire_service.store import schema
+from gradwire_service.store.database import is_current, migrate, upgrade
 from gradwire_service.store.opening import open_folder
 from tests.servers import array, serving
 from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits
@@ -24,8 +25,8 @@ from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("data-*"))
 
 
-def test_concurrent_steps_lose_no_update_and_predictions_match_their_versions():
-    with serving("--workers", 2) as server, ThreadPoolExecutor(204) as pool:
+def test_concurrent_steps_lose_no_update_and_predictions_match_their_versions(stores):
+    with serving("--workers", 2, **stores.environment) as server, ThreadPoolExecutor(204) as pool:
         server.put("models/c", **counter())
         done = threading.Event()
 
@@ -60,19 +61,19 @@ def test_concurrent_steps_lose_no_update_and_predictions_match_their_versions():
         assert server.weights("c")["w"].tolist() == [200]
 
 
-def test_every_acknowledged_version_survives_kill_9(tmp_path):
+def test_every_acknowledged_version_survives_kill_9(stores):
     draw, acknowledged = random.Random(0), {1}
-    for attempt in range(51):
-        with serving("--data-dir", tmp_path, "--compile", "never") as server:
+    for attempt in range(stores.kills + 1):
+        with serving("--compile", "never", **stores.environment) as server:
             if attempt == 0:
                 server.put("models/c", **counter(50_000))
-            if attempt == 50:
+            if attempt == stores.kills:
                 stored = [
                     one["version"]
                     for one in server.get("models/c/versions", limit=1000)["versions"]
                 ]
                 assert acknowledged <= set(stored)
-                assert len(acknowledged) > 100
+                assert len(acknowledged) > stores.kills
                 for version in stored:
                     assert set(server.weights("c", version=version)["w"]) == {version - 1}
                 return
@@ -85,8 +86,8 @@ def test_every_acknowledged_version_survives_kill_9(tmp_path):
             killer.join()
 
 
-def test_memory_and_files_level_off_as_versions_are_replaced():
-    with serving("--max-cached-plans", 64) as server:
+def test_memory_and_files_level_off_as_versions_are_replaced(stores):
+    with serving("--max-cached-plans", 64, **stores.environment) as server:
         (worker,), marks = server.workers(), []
         for n in range(200):
             program = f"y = x + mean(w) + {n // 10}"  # Twenty programs, each stored ten times.
@@ -100,12 +101,12 @@ def test_memory_and_files_level_off_as_versions_are_replaced():
         assert marks[1][1] - marks[0][1] <= 6  # A pooled connection or two may have opened.
 
 
-def test_a_damaged_file_is_caught(tmp_path):
-    with serving("--data-dir", tmp_path) as server:
+def test_a_damaged_file_is_caught(stores):
+    with serving(**stores.environment) as server:
         server.put("models/c", **counter())
-    (path,) = tmp_path.glob("blobs/*")
-    path.write_bytes(path.read_bytes()[:-1] + b"\x40")
-    with serving("--data-dir", tmp_path) as server:
+    (file,) = stores.files()
+    stores.overwrite(file, lambda content: content[:-1] + b"\x40")
+    with serving(**stores.environment) as server:
         assert server.post("models/c/predict", 500, inputs={"x": [0]})["code"] == "damaged_file"
 
 
@@ -121,31 +122,68 @@ def test_litter_is_swept_and_named_files_are_not(tmp_path, monkeypatch):
     assert set(tmp_path.glob("blobs/*")) == named
 
 
-def test_the_migrations_make_the_schema(tmp_path):
-    with open_folder(tmp_path).reading() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
-        assert (
-            connection.scalar(sqlalchemy.text("SELECT * FROM alembic_version")) == schema.REVISION
+def described(connection):
+    """The tables, as the database itself reports them."""
+    found = sqlalchemy.inspect(connection)
+    return {
+        table: (
+            [(c["name"], repr(c["type"]), c["nullable"]) for c in found.get_columns(table)],
+            found.get_pk_constraint(table)["constrained_columns"],
+            sorted(map(repr, found.get_foreign_keys(table))),
+            sorted(map(repr, found.get_indexes(table))),
+            sorted(map(repr, found.get_unique_constraints(table))),
         )
+        for table in found.get_table_names()
+    }
+
+
+def check_migrations_make_what_a_new_catalogue_has(first_url, second_url):
+    made = []
+    for url, make in [(first_url, migrate), (second_url, upgrade)]:
+        with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
+            make(connection)
+            assert is_current(connection)
+            made.append(described(connection))
+    assert made[0] == made[1]
+    assert made[0].keys() > schema.metadata.tables.keys()
+
+
+def test_the_migrations_make_the_schema():
+    check_migrations_make_what_a_new_catalogue_has("sqlite://", "sqlite://")
+
+
+def test_the_embedded_default_imports_nothing_that_it_does_not_need(tmp_path):
+    script = f"""import pathlib, sys, gradwire_service.pool.worker
+from gradwire_service.store.database import is_current, migrate, upgrade
+from gradwire_service.store.opening import open_folder
+for _ in ("new", "current"): open_folder(pathlib.Path({str(tmp_path)!r}))
+print(*sys.modules)"""
+    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "sqlite3" in imported
+    assert not imported & {"alembic", "psycopg", "obstore"}
+
+
+def check_holds_the_fixture(server, fixture):
+    """See tests/fixtures/README.md for what it holds."""
+    expected = json.loads((fixture / "expected.json").read_text())
+    reply = server.post("models/network/predict", inputs={"x": DATA["x"]}, version="first")
+    np.testing.assert_allclose(array(reply["outputs"]["logits"]), logits(DATA["x"], WEIGHTS))
+    repeated = server.send(
+        "POST",
+        "models/network/train",
+        json={"dataset": "rows"},
+        headers={"Idempotency-Key": "k"},
+    )
+    assert repeated["version"] == 2
+    server.post("models/network/train", dataset="rows")
+    for name, x in server.weights("network").items():
+        np.testing.assert_allclose(x, expected["after_one_more_step"][name], rtol=1e-9)
+    assert server.finished(expected["job"])["version"] == 2
+    assert server.weights("counter")["w"].tolist() == [3]
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 def test_an_earlier_releases_data_opens_whole(fixture, tmp_path):
-    """See tests/fixtures/README.md for what it holds."""
     shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
-    expected = json.loads((fixture / "expected.json").read_text())
     with serving("--data-dir", tmp_path) as server:
-        reply = server.post("models/network/predict", inputs={"x": DATA["x"]}, version="first")
-        np.testing.assert_allclose(array(reply["outputs"]["logits"]), logits(DATA["x"], WEIGHTS))
-        repeated = server.send(
-            "POST",
-            "models/network/train",
-            json={"dataset": "rows"},
-            headers={"Idempotency-Key": "k"},
-        )
-        assert repeated["version"] == 2
-        server.post("models/network/train", dataset="rows")
-        for name, x in server.weights("network").items():
-            np.testing.assert_allclose(x, expected["after_one_more_step"][name], rtol=1e-9)
-        assert server.finished(expected["job"])["version"] == 2
-        assert server.weights("counter")["w"].tolist() == [3]
+        check_holds_the_fixture(server, fixture)

@@ -48,8 +48,8 @@ def test_initialisers_have_their_spread_and_follow_the_seed(server):
     assert (first["he_normal"] != other["he_normal"]).any()
 
 
-def test_every_batch_size_runs_on_the_plans_compiled_at_the_start():
-    with serving() as server:
+def test_every_batch_size_runs_on_the_plans_compiled_at_the_start(stores):
+    with serving(**stores.environment) as server:
         server.put("models/m", **NETWORK)
         before = server.plans()
         for rows in [*range(1, 70), 255, 256, 257, 1000] * 2:
@@ -228,7 +228,8 @@ def test_lists_are_paged_and_show_lineage(server, model):
     assert found == [(5, 4, ["default"]), (4, 3, []), (3, 2, []), (2, 1, []), (1, None, [])]
     assert second["next"] is None
     assert first["versions"][0]["training"]["loss"] < second["versions"][0]["training"]["loss"]
-    server.put("models/zz", **NETWORK)
+    for name in ("zz", "Zz", "_z"):
+        server.put(f"models/{name}", **NETWORK)
     head = server.get("models", limit=1)
     names = [
         one["name"]

@@ -165,8 +165,8 @@ def test_a_repeated_key_trains_once(server, model, background):
     assert len(server.get(f"{model}/versions")["versions"]) == 2
 
 
-def test_keep_versions_removes_only_its_own_kind():
-    with serving() as server:
+def test_keep_versions_removes_only_its_own_kind(stores):
+    with serving(**stores.environment) as server:
         server.put("models/c", **counter())
         server.post("models/c/train", **COUNT)
         for number in range(3, 10):
@@ -180,7 +180,7 @@ def test_keep_versions_removes_only_its_own_kind():
             2,
             1,
         ]
-        wait_for(lambda: len(list(server.folder.glob("gradwire-data/blobs/*"))) == 5)
+        wait_for(lambda: len(stores.files()) == 5)
 
 
 SAVED = {
@@ -214,8 +214,8 @@ def bomb(tmp_path):
     return (tmp_path / "z").read_bytes()
 
 
-def test_bad_datasets_are_refused_and_leave_nothing(tmp_path):
-    with serving("--max-upload-bytes", 100_000) as server:
+def test_bad_datasets_are_refused_and_leave_nothing(tmp_path, stores):
+    with serving("--max-upload-bytes", 100_000, **stores.environment) as server:
         for content, status, mention in [
             (npz(x=np.array([{}])), 422, "'x.npy'"),
             (npz(x=np.array(["a"])), 422, "'x' is <U1"),
@@ -227,10 +227,8 @@ def test_bad_datasets_are_refused_and_leave_nothing(tmp_path):
         ]:
             assert mention in server.send("PUT", "datasets/d", status, content=content)["detail"]
         assert server.get("datasets")["datasets"] == []
-        assert not [
-            *server.folder.glob("gradwire-data/blobs/*"),
-            *server.folder.glob("gradwire-data/scratch/*"),
-        ]
+        assert not stores.files()
+        assert not [*tmp_path.glob("scratch/*"), *server.folder.glob("gradwire-data/scratch/*")]
 
 
 def test_a_job_streams_its_progress_and_matches_a_run_at_once(server, model):
@@ -282,10 +280,10 @@ def test_a_rollback_is_not_undone_by_runs_under_way(server):
 
 
 @pytest.mark.parametrize("end", ["kill", "terminate"])
-def test_a_job_goes_on_from_its_checkpoint_after_a_restart(tmp_path, end):
+def test_a_job_goes_on_from_its_checkpoint_after_a_restart(stores, end):
     rng = np.random.default_rng(0)
     options = {"dataset": "d", "epochs": 60, "batch_size": 1, "version": 1}
-    with serving("--data-dir", tmp_path) as server:
+    with serving(**stores.environment) as server:
         server.put("models/m", **NETWORK)
         server.send(
             "PUT",
@@ -293,13 +291,13 @@ def test_a_job_goes_on_from_its_checkpoint_after_a_restart(tmp_path, end):
             content=npz(x=rng.normal(size=(100_000, 4)), y=rng.integers(0, 3, 100_000)),
         )
         job = server.post("models/m/train", **options, background=True)["job"]
-        wait_for(lambda: len(list(tmp_path.glob("blobs/*"))) > 2)
+        wait_for(lambda: len(stores.files()) > 2)
         before = server.get(f"jobs/{job}")["steps"]
         later = wait_for(lambda: (now := server.get(f"jobs/{job}"))["steps"] > before and now)
         assert later["state"] == "running"
         if end == "kill":
             server.kill()
-    with serving("--data-dir", tmp_path) as server:
+    with serving(**stores.environment) as server:
         seen = []
         wait_for(
             lambda: seen.append(server.get(f"jobs/{job}")) or seen[-1]["state"] != "running", 120
@@ -310,4 +308,4 @@ def test_a_job_goes_on_from_its_checkpoint_after_a_restart(tmp_path, end):
             server.weights("m", version=2)["w1"].tobytes()
             == server.weights("m", version=3)["w1"].tobytes()
         )
-        assert len(list(tmp_path.glob("blobs/*"))) == 4
+        wait_for(lambda: len(stores.files()) == 4)

@@ -135,9 +135,8 @@ def train(
     is_named = request.version not in (None, versions.DEFAULT)
     if call.default_moves is None and is_named and request.promote:
         # A run from a named version would undo even a rollback made while it waited its turn.
-        call.default_moves = call.runtime.models.names.recall(
-            name, request.version, call
-        ).default_moves
+        named = call.runtime.models.names.recall(name, request.version, call)
+        call.default_moves = named.default_moves
     call.leave_loop(lane=None if request.background else name)
     storage = call.runtime.storage
     with storage.glancing() as connection:

@@ -82,9 +82,8 @@ def back_up(settings: Settings, destination: Path) -> int:
     if destination.exists() and any(destination.iterdir()):
         raise Conflict(f"{destination} is not empty", "name a new folder")
     destination.mkdir(mode=0o700, parents=True, exist_ok=True)
-    opened = (
-        _cluster(settings, destination) if settings.database_url else _frozen(settings.data_dir)
-    )
+    is_cluster = settings.database_url is not None
+    opened = _cluster(settings, destination) if is_cluster else _frozen(settings.data_dir)
     with opened as source, tempfile.TemporaryDirectory(dir=destination) as folder:
         draft = Sqlite(Path(folder))
         with source.reading() as rows, draft.writing() as copy:

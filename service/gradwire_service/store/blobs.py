@@ -138,6 +138,4 @@ class LocalBlobs(Blobs):
         self.path(blob).unlink(missing_ok=True)
 
     def older_than(self, seconds: float) -> list[str]:
-        return [
-            path.name for path in _older_than(self._folder.iterdir(), seconds) if path.is_file()
-        ]
+        return [one.name for one in _older_than(self._folder.iterdir(), seconds) if one.is_file()]

@@ -99,10 +99,11 @@ def upgrade(connection: Connection, revision: str = "head") -> None:
 def migrate(connection: Connection) -> None:
     """The caller keeps others out. New tables are made directly, as the migrations leave them."""
     if is_current(connection):
-        return None
+        return
     tables = set(sqlalchemy.inspect(connection).get_table_names())
     if _STAMP.name in tables:
-        return upgrade(connection)
+        upgrade(connection)
+        return
     if taken := tables & schema.metadata.tables.keys():
         raise StorageUnusable(
             f"the database has another program's table {min(taken)!r}", "use an empty one"

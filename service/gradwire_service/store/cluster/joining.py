@@ -47,11 +47,11 @@ def _check_owner(connection: Connection, shelf: Shelf, folder: str) -> None:
     try:
         owner = b"".join(shelf.get(key))
     except FileNotFoundError:
-        return shelf.put(key, io.BytesIO(identity))
+        shelf.put(key, io.BytesIO(owner := identity))
     if owner != identity:
         raise StorageUnusable(
             "the files at --storage-url belong to another database, of which this one is a copy",
-            f"copy them to another place, or if this one has replaced it, leave them; delete {key}",
+            f"if that one is gone for good, delete {key}; else use a copy of the files without it",
         )
 
 

@@ -15,16 +15,14 @@ LEASE_SECONDS = 5
 _RENEW_SECONDS = 1
 _UNTIL = "now() + :seconds * interval '1 second'"
 # One that waits goes next. Otherwise a busy replica would take turn after turn.
-_NOBODY_ELSE_WAITS = (
-    "(coalesce(leases.successor, :holder) = :holder OR leases.awaited_until < now())"
-)
+_IS_NEXT = "(coalesce(leases.successor, :holder) = :holder OR leases.awaited_until < now())"
 _TAKE = text(f"""
 INSERT INTO leases (key, holder, held_until) VALUES (:key, :holder, {_UNTIL})
 ON CONFLICT (key) DO UPDATE SET holder = :holder, held_until = {_UNTIL}, successor = NULL
-WHERE leases.held_until < now() AND {_NOBODY_ELSE_WAITS} RETURNING 1""")
+WHERE leases.held_until < now() AND {_IS_NEXT} RETURNING 1""")
 _WAIT = text(f"""
 UPDATE leases SET successor = :holder, awaited_until = now() + interval '0.3 seconds'
-WHERE key = :key AND {_NOBODY_ELSE_WAITS}""")
+WHERE key = :key AND {_IS_NEXT}""")
 _MINE = "key = :key AND holder = :holder"
 _EXTEND = text(f"UPDATE leases SET held_until = {_UNTIL} WHERE {_MINE} AND held_until > 'epoch'")
 _RELEASE = text(f"UPDATE leases SET held_until = 'epoch' WHERE {_MINE}")
