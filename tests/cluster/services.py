@@ -147,10 +147,16 @@ class Seaweed(Service):
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         parts = ("master", "volume", "filer", "s3")
         ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+        self._sockets = [
+            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock") for part in parts
+        ]
         self._filer = f"http://127.0.0.1:{ports['filer.port']}"
         flags = ports | {
             "dir": ".",
             "ip": "127.0.0.1",
+            "master.electionTimeout": "500ms",
+            "master.heartbeatInterval": "100ms",
+            "master.resumeState": "false",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 64,
@@ -163,6 +169,11 @@ class Seaweed(Service):
         }
         self.command = [PROGRAMS["weed"], "server", *(f"-{k}={v}" for k, v in flags.items())]
         self.config = KEYS | {"endpoint": self.url, "region": "us-east-1"}
+
+    def stop(self, number=None):
+        super().stop(number)
+        for path in self._sockets:  # It has no flag that would put them in its folder.
+            path.unlink(missing_ok=True)
 
     def store(self, url):
         return S3Store.from_url(

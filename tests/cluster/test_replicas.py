@@ -136,11 +136,11 @@ def test_a_job_passes_from_a_paused_trainer_and_a_dead_one_and_finishes_once(sto
     roles = [["--role", role] for role in ("serve", "train", "train")]
     with serving_together(*roles, **stores.environment) as (front, *trainers):
         front.put("models/c", **counter(300_000))
-        steps = 60_000
+        steps = 240_000
         options = COUNT | {"data": {"x": np.zeros(steps // 20)}, "epochs": 20, "batch_size": 1}
 
         def job_now():
-            return stores.sql("SELECT owner, checkpoint IS NOT NULL, steps FROM jobs")[0]
+            return stores.sql("SELECT owner, checkpoint <> 'null', steps FROM jobs")[0]
 
         with paused(trainers[1].process):
             job = front.post("models/c/train", **options, background=True)["job"]

@@ -86,10 +86,11 @@ def test_replicas_that_start_together_migrate_once(either, opened, revision):
 
 
 def test_stores_that_do_not_belong_together_are_refused(either, opened, postgres, seaweed):
-    datasets.put(original := opened(either), "d", TENSORS, {})
+    datasets.put(opened(either), "d", TENSORS, {})
     with pytest.raises(StorageUnusable, match="has no folder"):
         opened(either, storage_url=either.storage_url + "-mistyped")
-    original.database.engine.dispose()
+    others = "datname = current_database() AND pid <> pg_backend_pid()"
+    either.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
     copy = postgres.new_database(template=either.database_url.rpartition("/")[2])
     with pytest.raises(StorageUnusable, match="belong to another database") as refusal:
         opened(either, database_url=copy)

@@ -82,7 +82,7 @@ def _pair_patiently(database: Postgres, conninfo: str, shelf: Shelf) -> str:
         except exc.DBAPIError as error:
             raise StorageUnusable(f"the database says: {reason(error.orig or error)}") from None
         except StoreAway as error:
-            is_denied = was_accepting and error.cause.startswith("connection failed")
+            is_denied = was_accepting and "connection failed" in error.cause
             if isinstance(error, Refused) or is_denied or time.monotonic() > deadline:
                 raise StorageUnusable(error.cause, "check the URLs and credentials") from None
             if told != (told := str(error)):
