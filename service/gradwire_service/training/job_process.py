@@ -20,6 +20,7 @@ from gradwire_service import metrics
 from gradwire_service.board import Board
 from gradwire_service.budget import Reservation
 from gradwire_service.logs import log
+from gradwire_service.pool.cores import CoreShare
 from gradwire_service.pool.heartbeat import join_supervisor
 from gradwire_service.problems import InternalError, StoreAway, details_of
 from gradwire_service.settings import Settings
@@ -205,10 +206,10 @@ class _Job:
 
 def main() -> None:
     settings, heartbeat, board = join_supervisor()
-    os.nice(10)  # Serving comes first.
+    os.nice(19)  # Serving comes first.
     leaving = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: leaving.set())
-    heartbeat.keep_beating()
+    heartbeat.keep_beating(CoreShare(settings, board).update)
     try:
         storage, last_seen = open_storage(settings), time.monotonic()
     except GradwireError as error:
@@ -224,7 +225,3 @@ def main() -> None:
                         _Job(settings, board, storage, job_id, model_id, leaving).run()
                 last_seen = time.monotonic()
         time.sleep(0.2 if storage.database.is_remote else 0.02)
-
-
-if __name__ == "__main__":
-    main()

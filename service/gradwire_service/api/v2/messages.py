@@ -5,7 +5,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -14,16 +14,23 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, WithJsonSchem
 
 from gradwire.dtypes import BOOL, DTYPES, UINT8, Array, DType
 from gradwire.errors import brief
-from gradwire_service.api.routes import Route
+from gradwire_service.api.routes import Outliner, Route
+from gradwire_service.api.v2.transcript import (
+    LENGTH_HEADER,
+    RawTranscript,
+    TextTranscript,
+    raw_headers,
+    without_id,
+)
 from gradwire_service.problems import JSON_HEADERS, BadRequest, Headers, InvalidTensor, Reply
-from gradwire_service.runtime import Call
+from gradwire_service.replay.transcript import Transcript
+from gradwire_service.runtime import Call, Run, Runtime
 from gradwire_service.wire.decode import Numbers
 from gradwire_service.wire.encode import LAID_OUT, encode
 from gradwire_service.wire.fields import Integer, NumberOrName, Request
 from gradwire_service.wire.scanner import PADDING
 from gradwire_service.wire.tensors import WireTensor
 
-LENGTH_HEADER = b"inference-header-content-length"
 DATATYPES = {
     "BOOL": DTYPES["bool"],
     "UINT8": DTYPES["uint8"],
@@ -178,11 +185,7 @@ def lay_out(
             parts[-1] += b',"data":['
             parts += y, bytearray(b"]}")
     parts[-1] += b"]}"
-    return {LAID_OUT: parts, "raw": raw}
-
-
-def raw_headers(json_length: int) -> Headers:
-    return (b"content-type", b"application/octet-stream"), (LENGTH_HEADER, b"%d" % json_length)
+    return {LAID_OUT: parts, "raw": raw, "id": request.id}
 
 
 @functools.lru_cache(64)
@@ -191,16 +194,34 @@ def _coding(accepted: bytes) -> bytes | None:
     return max(filter(weights.get, weights), key=weights.__getitem__, default=None)
 
 
+def _json_length(headers: Mapping[bytes, bytes]) -> int | None:
+    """Where raw tensors follow the JSON, give the place at which they start."""
+    text = headers.get(LENGTH_HEADER, b"")
+    return int(text) if text.isdigit() else None
+
+
 class InferRoute(Route):
-    def json_length(self, headers: Mapping[bytes, bytes]) -> int | None:
-        text = headers.get(LENGTH_HEADER, b"")
-        return int(text) if text.isdigit() else None
+    def outliner(self, runtime: Runtime, headers: Mapping[bytes, bytes]) -> Outliner:
+        length = _json_length(headers) or 0
+
+        def of_raw(body: bytes) -> tuple[Hashable, Any]:
+            text, request_id = without_id(body[:length])
+            return (text, len(body)), (request_id,)
+
+        def of_json(body: bytes) -> tuple[Hashable, Any]:
+            outline, scanned = runtime.decoder.outline(body)
+            if outline is None:
+                return None, scanned
+            envelope, request_id = without_id(scanned[0])
+            return (envelope, scanned[2]), (*scanned, request_id)
+
+        return of_raw if LENGTH_HEADER in headers else of_json
 
     def decode(
-        self, call: Call, body: bytes, headers: Mapping[bytes, bytes]
+        self, call: Call, body: bytes, scanned: Any, headers: Mapping[bytes, bytes]
     ) -> tuple[Any, Numbers]:
         if (text := headers.get(LENGTH_HEADER)) is not None:
-            size, length = len(body) - len(PADDING), self.json_length(headers)
+            size, length = len(body) - len(PADDING), _json_length(headers)
             if length is None or length > size:
                 raise BadRequest(
                     f"Inference-Header-Content-Length is {brief(text.decode('latin-1'))}, "
@@ -210,8 +231,8 @@ class InferRoute(Route):
             call.attached = memoryview(body)[length:size]
             if length == 0:
                 return BARE, call.numbers
-            body = body[:length] + PADDING
-        return super().decode(call, body, headers)
+            body, scanned = body[:length] + PADDING, None
+        return super().decode(call, body, scanned, headers)
 
     def encode(
         self, content: dict[str, Any], request: Any, call: Call, headers: Mapping[bytes, bytes]
@@ -227,3 +248,9 @@ class InferRoute(Route):
             call.expect(len(body) / _COMPRESSED_BYTES_PER_SECOND)
             body, extra = _COMPRESSORS[coding](body), (*extra, (b"content-encoding", coding))
         return Reply(200, body, extra)
+
+    def transcript(
+        self, content: dict[str, Any], request: Any, call: Call, scanned: Any, run: Run
+    ) -> Transcript:
+        kind = RawTranscript if len(scanned) == 1 else TextTranscript
+        return kind(run, call, content, scanned)
