@@ -21,7 +21,7 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def seaweed():
-    with services.Seaweed() as running:
+    with services.Filer() as filer, services.Seaweed(filer) as running:
         yield running
 
 

@@ -139,41 +139,56 @@ class Postgres(Service):
         return self.url_of(name)
 
 
-class Seaweed(Service):
-    def __init__(self):
-        super().__init__()
-        credentials = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}
-        identity = {"name": "tests", "credentials": [credentials], "actions": ["Admin"]}
-        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        parts = ("master", "volume", "filer", "s3")
-        ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-        self._sockets = [
-            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock") for part in parts
-        ]
-        self._filer = f"http://127.0.0.1:{ports['filer.port']}"
-        flags = ports | {
-            "dir": ".",
-            "ip": "127.0.0.1",
-            "master.electionTimeout": "500ms",
-            "master.heartbeatInterval": "100ms",
-            "master.resumeState": "false",
-            "master.telemetry": "false",
-            "master.volumeSizeLimitMB": 1024,
-            "volume.max": 64,
-            "filer.localSocket": self.folder / "filer.sock",
-            "s3": "true",
-            "s3.config": "s3.json",
-            "s3.port": self.port,
-            "s3.port.iceberg": 0,
-            "s3.localSocket": self.folder / "s3.sock",
-        }
-        self.command = [PROGRAMS["weed"], "server", *(f"-{k}={v}" for k, v in flags.items())]
-        self.config = KEYS | {"endpoint": self.url, "region": "us-east-1"}
+class _Weed(Service):
+    def _run(self, role, flags, parts):
+        flags |= {"ip.bind": "127.0.0.1"}
+        self.command = [PROGRAMS["weed"], role, *(f"-{k}={v}" for k, v in flags.items())]
+        self._sockets = [Path(f"/tmp/seaweedfs-{part}-grpc-{n}.sock") for part, n in parts.items()]
 
     def stop(self, number=None):
         super().stop(number)
         for path in self._sockets:  # It has no flag that would put them in its folder.
             path.unlink(missing_ok=True)
+
+
+class Filer(_Weed):
+    """What holds the objects. It takes no writes for its first 15 seconds, so it is never ended."""
+
+    def __init__(self):
+        super().__init__()
+        grpc = {part: free_port() for part in ("master", "volume", "filer")}
+        self.address = f"127.0.0.1:{self.port}.{grpc['filer']}"
+        flags = {
+            "dir": ".",
+            "ip": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.port": free_port(),
+            "master.volumeSizeLimitMB": 1024,
+            "volume.port": free_port(),
+            "volume.max": 64,
+            "filer": "true",
+            "filer.port": self.port,
+            "filer.localSocket": self.folder / "socket",
+        }
+        self._run("server", flags | {f"{part}.port.grpc": n for part, n in grpc.items()}, grpc)
+
+    def is_ready(self):
+        url = f"{self.url}/buckets/{BUCKET}/"
+        return self.answers() and httpx.post(url, trust_env=False, verify=False).is_success
+
+
+class Seaweed(_Weed):
+    """The S3 server in front of it."""
+
+    def __init__(self, filer):
+        super().__init__()
+        credentials = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}
+        identity = {"name": "tests", "credentials": [credentials], "actions": ["Admin"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        flags = {"filer": filer.address, "config": "s3.json", "localSocket": self.folder / "socket"}
+        ports = {"port": self.port, "port.grpc": free_port(), "port.iceberg": 0}
+        self._run("s3", flags | ports, {"s3": ports["port.grpc"]})
+        self.config = KEYS | {"endpoint": self.url, "region": "us-east-1"}
 
     def store(self, url):
         return S3Store.from_url(
@@ -184,11 +199,9 @@ class Seaweed(Service):
         )
 
     def is_ready(self):
-        if not self.answers():
-            return False
-        httpx.post(f"{self._filer}/buckets/{BUCKET}/", trust_env=False, verify=False)
         with contextlib.suppress(obstore.exceptions.BaseError, OSError):
-            return self.store(f"s3://{BUCKET}").put("ready", b"-")
+            # It is the first write that may begin the filer's warm-up.
+            return all(self.store(f"s3://{BUCKET}").put("ready", b"-") for _ in range(2))
 
 
 class Nginx(Service):

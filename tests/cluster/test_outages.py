@@ -36,9 +36,9 @@ def test_loaded_versions_serve_through_an_outage(pair, request, service, fault):
     writer.put(f"models/{name}", **counter())
     writer.post(f"models/{name}/train", **COUNT)
     assert [served(one, name) for one in pair] == [(2, 1)] * 2
-    writer.put(f"models/{name}/aliases/default", version=1)
     assert served(reader, name, version=1) == (1, 0)
-    time.sleep(0.5)  # No request tells either of the rollback.
+    writer.put(f"models/{name}/aliases/default", version=1)  # No request tells the reader of it.
+    time.sleep(0.05)
     with getattr(request.getfixturevalue(service), fault)(), ThreadPoolExecutor() as pool:
         write = pool.submit(writer.client.post, f"/v1/models/{name}/train", json=COUNT)
         for one in pair:
@@ -105,12 +105,10 @@ class Load:
                 newest, lags = max(self.acknowledged), may_lag.is_set()
                 reply = client.post("/predict", json={"inputs": {"x": [0]}})
                 lags |= may_lag.is_set()
-                if lags and reply.status_code == 503:  # The new version was not loaded there.
-                    self.counts["unloaded"] += 1
-                    continue
                 found = reply.raise_for_status().json()
                 assert found["outputs"]["y"]["data"] == [found["version"] - 1]
-                assert lags or found["version"] >= newest
+                assert found["version"] >= newest - lags  # A last notification may die with it.
+                self.counts["lagging"] += found["version"] < newest
                 self.counts["predictions"] += 1
 
     def train(self):
@@ -155,8 +153,8 @@ def test_three_replicas_behind_nginx_lose_nothing(stores, postgres):
                 with postgres.stopped(how):
                     before = load.counts["retried"]
                     wait_for(lambda before=before: load.counts["retried"] > before + 10)
-                database_is_away.clear()
                 some_steps()
+                database_is_away.clear()
             for position in range(3):
                 replicas[position].process.terminate()
                 replicas[position].process.wait(60)

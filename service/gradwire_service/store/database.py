@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 
 import sqlalchemy
@@ -12,6 +12,7 @@ from gradwire_service.problems import StorageUnusable
 from gradwire_service.store import schema
 
 AWAY = 0  # The generation, while the database cannot be reached.
+NEWS = "news"  # A writer may leave a list in `connection.info`, for a cluster's `on_news`.
 _STAMP = sqlalchemy.Table(
     "alembic_version",
     sqlalchemy.MetaData(),
@@ -24,6 +25,7 @@ class Database(abc.ABC):
 
     def __init__(self) -> None:
         self._hints, self._hinted = 0, threading.Condition()
+        self.on_news: Callable[..., None] = lambda *_: None
 
     @abc.abstractmethod
     def reading(self) -> AbstractContextManager[Connection]:

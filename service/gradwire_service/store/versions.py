@@ -20,6 +20,7 @@ from sqlalchemy import (
 from gradwire.errors import brief
 from gradwire.models import Definition
 from gradwire_service.problems import Conflict, NotFound
+from gradwire_service.store.database import NEWS
 from gradwire_service.store.schema import aliases, definitions, jobs, models, replies, versions
 
 DEFAULT = "default"
@@ -154,6 +155,7 @@ def point(connection: Connection, version: Version, alias: str) -> None:
         _MOVE_ALIAS, {"owner": owner, "alias": alias, "number": number}
     ).rowcount:
         connection.execute(insert(aliases), {"model_id": owner, "name": alias, "number": number})
+    connection.info[NEWS] = [version.name, alias, version]
     if alias == DEFAULT:
         moved = {"default_moves": version.default_moves + 1, "updated_at": time.time()}
         connection.execute(_UPDATE_MODEL, {"owner": owner, **moved})

@@ -1,6 +1,7 @@
 """The catalogue that replicas share. Every writer first locks the one row of `cluster`."""
 
 import contextlib
+import json
 import select
 import time
 import zlib
@@ -15,14 +16,16 @@ from gradwire_service.problems import DiskFull, StoreAway
 from gradwire_service.store.cluster.leases import Leases
 from gradwire_service.store.cluster.link import Link, reason
 from gradwire_service.store.cluster.watcher import CHANNEL, REFUSAL_SECONDS, Watcher
-from gradwire_service.store.database import Database
+from gradwire_service.store.database import NEWS, Database
 from gradwire_service.store.storage import COPYING
 
 _KEPT_CONNECTIONS, _MORE_CONNECTIONS = 3, 5
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # The time, so that no number comes twice, even after a failover has lost some commits.
-_WRITE = f"""BEGIN; NOTIFY {CHANNEL}; UPDATE cluster
+_WRITE = """BEGIN; UPDATE cluster
 SET generation = greatest(generation + 1, (extract(epoch FROM now()) * 1e6)::bigint)"""
+_NOTIFY = sqlalchemy.text(f"SELECT pg_notify('{CHANNEL}', :news)")
+_MOST_NEWS_BYTES = 8000
 _SET_UP = f"BEGIN; SELECT pg_advisory_xact_lock({zlib.crc32(b'gradwire')})"
 _SETBACKS = (
     psycopg.OperationalError,
@@ -44,7 +47,7 @@ class Postgres(Database):
 
     def __init__(self, conninfo: str) -> None:
         super().__init__()
-        self._watcher = watcher = Watcher(conninfo, self.hint)
+        self._watcher = watcher = Watcher(conninfo, self)
         self.engine = sqlalchemy.create_engine(
             "postgresql+psycopg://",
             creator=lambda: Link.to(conninfo, lambda: watcher.is_silent),
@@ -85,8 +88,14 @@ class Postgres(Database):
     def reading(self) -> contextlib.AbstractContextManager[Connection]:
         return self._transaction(_READ)
 
-    def writing(self) -> contextlib.AbstractContextManager[Connection]:
-        return self._transaction(_WRITE, REFUSAL_SECONDS)
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with self._transaction(_WRITE, REFUSAL_SECONDS) as connection:
+            connection.info[NEWS] = []
+            yield connection
+            whole = json.dumps(news := connection.info[NEWS])
+            short = whole if len(whole) < _MOST_NEWS_BYTES else json.dumps(news[:-1])
+            connection.execute(_NOTIFY, {"news": short})
 
     def setting_up(self) -> contextlib.AbstractContextManager[Connection]:
         """Replicas that start together go one at a time, though there may be no table to lock."""

@@ -2,21 +2,21 @@
 
 A request waits for a reading that began after it came, and so sees every commit that had been
 acknowledged by then. Requests that come during one reading share the next. Notifications only
-hasten the background work: no reply depends on them.
+hasten the background work, and prepare for an outage.
 """
 
 import asyncio
 import contextlib
 import itertools
+import json
 import time
-from collections.abc import Callable
 
 import psycopg
 from psycopg import pq
 
 from gradwire_service.logs import log
 from gradwire_service.store.cluster.link import Link, reason
-from gradwire_service.store.database import AWAY
+from gradwire_service.store.database import AWAY, Database
 
 CHANNEL = "gradwire"
 # For this long after it was refused, a worker takes it that nobody can have written. Writers make
@@ -28,8 +28,8 @@ _SET_UP = f"LISTEN {CHANNEL}; PREPARE generation AS SELECT generation FROM clust
 
 
 class Watcher:
-    def __init__(self, conninfo: str, hint: Callable[[], None]) -> None:
-        self._conninfo, self._hint = conninfo, hint
+    def __init__(self, conninfo: str, database: Database) -> None:
+        self._conninfo, self._database = conninfo, database
         self.generation, self.is_silent = AWAY, False
         self._reading: int | None = None
         self._changes = itertools.count(1)
@@ -108,8 +108,10 @@ class Watcher:
                     self._found = int(result.get_value(0, 0) or AWAY)
                 else:
                     raise psycopg.OperationalError(result.get_error_message())
-            while server.notifies():
-                self._hint()
+            while notice := server.notifies():
+                if news := json.loads(notice.extra or "[]"):
+                    self._database.on_news(*news)
+                self._database.hint()
         except psycopg.Error as error:
             self._drop(error)
             self._wanted.set()
@@ -146,7 +148,7 @@ class Watcher:
         elif self._reading == AWAY:
             log.info("the database answers again")
         self._reading, self.generation = reading, reading and next(self._changes)
-        self._hint()
+        self._database.hint()
 
 
 def _release(waiters: list[asyncio.Future[None]]) -> None:
