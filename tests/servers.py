@@ -166,7 +166,7 @@ class FolderStores:
         return {"GRADWIRE_DATA_DIR": str(self.folder)}
 
     def files(self):
-        return set(self.folder.glob("blobs/*"))
+        return set(self.folder.glob("blobs/*")) - {self.folder / "blobs/spare"}
 
     def overwrite(self, path, change):
         path.write_bytes(change(path.read_bytes()))

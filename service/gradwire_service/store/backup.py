@@ -13,7 +13,8 @@ from sqlalchemy import Connection, insert, select
 from gradwire_service.problems import Conflict, Damaged, NotFound
 from gradwire_service.settings import Settings
 from gradwire_service.store import schema
-from gradwire_service.store.blobs import Blobs, LocalBlobs, chunks_of, id_of, sync_folder
+from gradwire_service.store.blobs import Blobs, chunks_of, id_of, sync_folder
+from gradwire_service.store.local_blobs import LocalBlobs
 from gradwire_service.store.opening import open_folder, open_storage
 from gradwire_service.store.sqlite import CATALOGUE, Sqlite
 from gradwire_service.store.storage import COPYING, NAMED, Storage

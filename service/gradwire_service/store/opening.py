@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gradwire_service.problems import StorageUnusable
 from gradwire_service.settings import Settings
-from gradwire_service.store.blobs import LocalBlobs
+from gradwire_service.store.local_blobs import LocalBlobs
 from gradwire_service.store.sqlite import Sqlite
 from gradwire_service.store.storage import Storage
 
