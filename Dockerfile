@@ -3,7 +3,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY core core
 COPY service service
-RUN python -m venv /opt/gradwire && /opt/gradwire/bin/pip install --no-cache-dir -c constraints.txt .
+RUN python -m venv /opt/gradwire && /opt/gradwire/bin/pip install --no-cache-dir -c constraints.txt ".[cluster]"
 
 FROM python:3.11-slim AS cpu
 RUN useradd --uid 10001 --create-home gradwire && install -d -o gradwire -m 700 /data /keys

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from gradwire_service.settings import Settings
 from tests.servers import ENVIRONMENT, serving
 from tests.service.networks import counter
 
@@ -27,6 +28,14 @@ def test_compose_file():
 
     assert list(services()) == ["gradwire"]
     assert {volume["target"] for volume in services()["gradwire"]["volumes"]} == {"/data", "/keys"}
+    cluster = services("cluster")
+    assert cluster.keys() == {"gradwire", "proxy", "replica", "postgres", "s3"}
+    given = {
+        k.removeprefix("GRADWIRE_").lower(): v for k, v in cluster["replica"]["environment"].items()
+    }
+    settings = Settings(**{k: v for k, v in given.items() if v and k in Settings.model_fields})
+    password = cluster["postgres"]["environment"]["POSTGRES_PASSWORD"]
+    assert f":{password}@postgres/" in settings.database_url.get_secret_value()
     for service in services("*").values():
         assert service["read_only"]
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))

@@ -1,7 +1,6 @@
 """PostgreSQL, SeaweedFS and nginx on loopback, each ended by its process id."""
 
 import contextlib
-import json
 import os
 import random
 import shutil
@@ -19,7 +18,7 @@ import psutil
 import psycopg
 from obstore.store import S3Store
 
-from tests.servers import wait_for
+from tests.servers import ENVIRONMENT, wait_for
 
 ROOT = Path(__file__).parents[2]
 PASSWORD, BUCKET = "pg-s3cret", "gradwire"
@@ -43,7 +42,11 @@ class Service(contextlib.AbstractContextManager):
     stop_signal = signal.SIGKILL
 
     def __init__(self):
-        self.folder, self.port, self.user = Path(tempfile.mkdtemp()), free_port(), {}
+        self.folder, self.port, self.options = (
+            Path(tempfile.mkdtemp()),
+            free_port(),
+            {"env": ENVIRONMENT},
+        )
 
     def __enter__(self):
         try:
@@ -60,7 +63,11 @@ class Service(contextlib.AbstractContextManager):
     def start(self):
         with (self.folder / "log").open("a") as log:
             self.process = psutil.Popen(
-                list(map(str, self.command)), cwd=self.folder, stdout=log, stderr=log, **self.user
+                list(map(str, self.command)),
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                **self.options,
             )
         wait_for(lambda: self.process.poll() is not None or self.is_ready(), 60)
         assert self.process.poll() is None, (self.folder / "log").read_text()
@@ -113,14 +120,14 @@ class Postgres(Service):
     def __init__(self):
         super().__init__()
         if os.geteuid() == 0:  # It refuses to run as root.
-            self.user = {"user": 65534, "group": 65534, "extra_groups": []}
+            self.options |= {"user": 65534, "group": 65534, "extra_groups": []}
             os.chown(self.folder, 65534, 65534)
         (self.folder / "password").write_text(PASSWORD)
         # In a locale that sorts otherwise than by code point, as most do.
         options = "-D data -U gradwire -A password --pwfile password -E UTF8 --locale C --no-sync"
         options += " --locale-provider icu --icu-locale en"
         subprocess.check_output(
-            [PROGRAMS["initdb"], *options.split()], cwd=self.folder, **self.user
+            [PROGRAMS["initdb"], *options.split()], cwd=self.folder, **self.options
         )
         self.command = [PROGRAMS["postgres"], "-D", "data", "-h", "127.0.0.1", "-k", ""]
         self.command += ["-p", self.port]
@@ -173,19 +180,16 @@ class Filer(_Weed):
         self._run("server", flags | {f"{part}.port.grpc": n for part, n in grpc.items()}, grpc)
 
     def is_ready(self):
-        url = f"{self.url}/buckets/{BUCKET}/"
-        return self.answers() and httpx.post(url, trust_env=False, verify=False).is_success
+        return self.answers()
 
 
 class Seaweed(_Weed):
-    """The S3 server in front of it."""
+    """The S3 server in front of it. As in compose, its first write makes the bucket."""
 
     def __init__(self, filer):
         super().__init__()
-        credentials = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}
-        identity = {"name": "tests", "credentials": [credentials], "actions": ["Admin"]}
-        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        flags = {"filer": filer.address, "config": "s3.json", "localSocket": self.folder / "socket"}
+        self.options = {"env": ENVIRONMENT | {f"AWS_{k.upper()}": v for k, v in KEYS.items()}}
+        flags = {"filer": filer.address, "localSocket": self.folder / "socket"}
         ports = {"port": self.port, "port.grpc": free_port(), "port.iceberg": 0}
         self._run("s3", flags | ports, {"s3": ports["port.grpc"]})
         self.config = KEYS | {"endpoint": self.url, "region": "us-east-1"}

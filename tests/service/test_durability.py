@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -14,13 +15,15 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+import safetensors.numpy
 import sqlalchemy
 
 from gradwire_service.store import schema
 from gradwire_service.store.database import is_current, migrate, upgrade
 from gradwire_service.store.opening import open_folder
+from gradwire_service.store.tensor_files import serialized
 from tests.servers import array, serving
-from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits
+from tests.service.networks import COUNT, DATA, WEIGHTS, counter, logits, served
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("data-*"))
 
@@ -67,6 +70,9 @@ def test_every_acknowledged_version_survives_kill_9(stores):
         with serving("--compile", "never", **stores.environment) as server:
             if attempt == 0:
                 server.put("models/c", **counter(50_000))
+                server.put("models/pruned", **counter(60_000))
+            version, count = served(server, "pruned")
+            assert count == version - 1
             if attempt == stores.kills:
                 stored = [
                     one["version"]
@@ -83,6 +89,7 @@ def test_every_acknowledged_version_survives_kill_9(stores):
             with contextlib.suppress(httpx.TransportError):
                 while True:
                     acknowledged.add(server.post("models/c/train", **COUNT)["version"])
+                    server.post("models/pruned/train", **COUNT, keep_versions=1)
             killer.join()
 
 
@@ -120,6 +127,29 @@ def test_litter_is_swept_and_named_files_are_not(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: later)
     storage.tidy()
     assert set(tmp_path.glob("blobs/*")) == named
+
+
+def test_a_pruned_file_is_written_over_only_when_nothing_else_has_it(tmp_path):
+    storage = open_folder(tmp_path)
+    blobs, draw = storage.blobs, np.random.default_rng(0)
+    for holder in [None, "reader", "link"] * 10:
+        before, after = ({"x": draw.normal(size=draw.integers(1, 5000))} for _ in range(2))
+        old = blobs.put(serialized(before))
+        mapped = holder == "reader" and storage.read(old, mapped=True)
+        if holder == "link":
+            (link := tmp_path / old).hardlink_to(blobs.path(old))
+        with blobs.path(old).open("rb") as witness:
+            blobs.recycle(old)
+            new = blobs.put(serialized(after))
+            assert (os.fstat(witness.fileno()).st_ino == blobs.path(new).stat().st_ino) != bool(
+                holder
+            )
+        assert storage.read(new)["x"].tolist() == after["x"].tolist()
+        with pytest.raises(FileNotFoundError):
+            storage.read(old)
+        if holder:
+            kept = mapped or safetensors.numpy.load_file(link)
+            assert kept["x"].tolist() == before["x"].tolist()
 
 
 def described(connection):
