@@ -61,6 +61,8 @@ def _copy(destination: Path | None = None, **options: Any) -> None:
     """Copy the stores to `destination`, or else the data directory to the cluster."""
     from gradwire_service.store import backup
 
+    if destination and options.keys() == {"data_dir"}:  # The flag outranks a cluster's variables.
+        options |= {"database_url": None, "storage_url": None}
     settings = Settings(**options, host="127.0.0.1")  # It serves nobody, and so needs no key.
     if not (destination or settings.database_url):
         sys.exit("gradwire: name the cluster with --database-url and --storage-url.")

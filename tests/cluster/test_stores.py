@@ -214,6 +214,8 @@ def test_a_data_directory_is_copied_in_whole(stores, tmp_path):
     assert "5 files" in gradwire(*command, **stores.environment).stdout
     assert "already holds" in gradwire(*command, **stores.environment).stderr
     assert (tmp_path / "catalogue.db").read_bytes() == before
+    backup = ("backup", tmp_path / "copy", "--data-dir", tmp_path / "absent")
+    assert "holds no data" in gradwire(*backup, **stores.environment).stderr
     with serving(**stores.environment) as server:
         check_holds_the_fixture(server, FIXTURES[0])
 

@@ -58,14 +58,14 @@ def follow(server, name, twin, optimizer, steps=3):
 
 
 @pytest.mark.parametrize("mode", ["auto", "never"])
-def test_optimizers_follow_pytorch(tmp_path, mode, backend):
+def test_optimizers_follow_pytorch(stores, mode, backend):
     twins, saved = list(map(Twin, OPTIMIZERS)), []
-    with serving("--data-dir", tmp_path, "--compile", mode, **backend) as server:
+    with serving("--compile", mode, **stores.environment, **backend) as server:
         for n, optimizer in enumerate(OPTIMIZERS):
             server.put(f"models/m{n}", **NETWORK)
             follow(server, f"m{n}", twins[n], optimizer)
             saved.append(copy.deepcopy(twins[n]))
-    with serving("--data-dir", tmp_path, "--compile", mode, **backend) as server:
+    with serving("--compile", mode, **stores.environment, **backend) as server:
         for n, optimizer in enumerate(OPTIMIZERS):
             follow(server, f"m{n}", twins[n], None)  # The version remembers its optimiser.
             server.put(f"models/m{n}/aliases/default", version=4)

@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, Table, insert, select
 
 from gradwire_service.problems import Conflict, Damaged, NotFound
 from gradwire_service.settings import Settings
@@ -20,6 +21,7 @@ from gradwire_service.store.sqlite import CATALOGUE, Sqlite
 from gradwire_service.store.storage import COPYING, NAMED, Storage
 
 _FILES_AT_ONCE, _ROWS_AT_ONCE = 4, 1000
+Rows: TypeAlias = dict[Table, Sequence[Any]]
 
 
 @contextlib.contextmanager
@@ -51,13 +53,20 @@ def _held(cluster: Storage) -> Iterator[Storage]:
         yield cluster
 
 
-def _copy_rows(source: Connection, target: Connection) -> None:
-    for table in schema.CONTENTS:
-        for rows in source.execute(select(table)).mappings().partitions(_ROWS_AT_ONCE):
-            target.execute(insert(table), list(map(dict, rows)))
+def _rows_of(source: Storage) -> Rows:
+    """All at once, since PostgreSQL ends a transaction that is left waiting."""
+    with source.reading() as connection:
+        return {table: connection.execute(select(table)).all() for table in schema.CONTENTS}
 
 
-def _copy_files(blobs: Sequence[str], source: Blobs, target: Blobs) -> None:
+def _insert(rows: Rows, target: Connection) -> None:
+    for table, its_rows in rows.items():
+        for start in range(0, len(its_rows), _ROWS_AT_ONCE):
+            some = its_rows[start : start + _ROWS_AT_ONCE]
+            target.execute(insert(table), [row._asdict() for row in some])
+
+
+def _copy_files(rows: Rows, source: Blobs, target: Blobs) -> int:
     def copy(blob: str) -> None:
         try:
             with source.open(blob) as file:
@@ -65,8 +74,9 @@ def _copy_files(blobs: Sequence[str], source: Blobs, target: Blobs) -> None:
         except FileNotFoundError:
             raise Damaged(f"the stored file {id_of(blob)} is missing", "restore it") from None
 
+    blobs = {row.blob for column in schema.BLOB_COLUMNS for row in rows[column.table]}
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        list(pool.map(copy, blobs))
+        return len(list(pool.map(copy, blobs)))
 
 
 @contextlib.contextmanager
@@ -86,15 +96,14 @@ def back_up(settings: Settings, destination: Path) -> int:
     is_cluster = settings.database_url is not None
     opened = _cluster(settings, destination) if is_cluster else _frozen(settings.data_dir)
     with opened as source, tempfile.TemporaryDirectory(dir=destination) as folder:
-        draft = Sqlite(Path(folder))
-        with source.reading() as rows, draft.writing() as copy:
-            _copy_rows(rows, copy)
-            blobs = copy.scalars(NAMED).all()
+        rows, draft = _rows_of(source), Sqlite(Path(folder))
+        with draft.writing() as connection:
+            _insert(rows, connection)
         draft.engine.dispose()  # Which folds its log into the one file.
-        _copy_files(blobs, source.blobs, LocalBlobs(destination))
+        count = _copy_files(rows, source.blobs, LocalBlobs(destination))
         Path(folder, CATALOGUE).rename(destination / CATALOGUE)
     sync_folder(destination)
-    return len(blobs)
+    return count
 
 
 def _check_empty(connection: Connection) -> None:
@@ -108,12 +117,11 @@ def copy_to_cluster(settings: Settings) -> int:
         _frozen(settings.data_dir) as source,
         source.blobs.scratch() as scratch,
         _cluster(settings, Path(scratch)) as cluster,
-        source.reading() as rows,
     ):
         with cluster.reading() as connection:
             _check_empty(connection)
-        _copy_files(blobs := rows.scalars(NAMED).all(), source.blobs, cluster.blobs)
+        count = _copy_files(rows := _rows_of(source), source.blobs, cluster.blobs)
         with cluster.writing() as connection:
             _check_empty(connection)
-            _copy_rows(rows, connection)
-    return len(blobs)
+            _insert(rows, connection)
+    return count

@@ -81,8 +81,11 @@ class Bucket:
                 self._trying.release()
 
     def put(self, key: str, file: IO[bytes]) -> None:
-        with self._calling():
-            obstore.put(self._store, key, file, max_concurrency=_PARTS_AT_ONCE)
+        try:
+            with self._calling():
+                obstore.put(self._store, key, file, max_concurrency=_PARTS_AT_ONCE)
+        except FileNotFoundError as error:  # As from a proxy with nothing behind it.
+            raise StoreAway("the object store is away", cause=_reason(error)) from None
 
     def get(self, key: str) -> Iterator[bytes]:
         with self._calling():

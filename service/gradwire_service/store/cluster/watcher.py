@@ -63,7 +63,7 @@ class Watcher:
             try:
                 self._note(await self._read())
                 self.is_silent = False
-            except psycopg.Error as error:
+            except Exception as error:  # Whatever it is, the watch must go on.
                 self._drop(error)
                 self._note(AWAY, reason(error))
                 self._refused_at = began
@@ -113,8 +113,9 @@ class Watcher:
                     self._database.on_news(*news)
                 self._database.hint()
         except psycopg.Error as error:
+            if not self._answer:  # It was ended while idle, so find out why.
+                self._wanted.set()
             self._drop(error)
-            self._wanted.set()
 
     def _drop(self, error: Exception) -> None:
         if self._link:

@@ -9,7 +9,7 @@ from tests.servers import serving
 validator = pytest.importorskip("kubernetes_validate")
 yaml = pytest.importorskip("yaml")
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[1] / "deploy"
 
 
 def manifests():
