@@ -47,7 +47,7 @@ def lock_seconds(stores: ClusterStores, folder: Path) -> float:
             version = versions.add(connection, "m", definition, None, blob=str(number), **fields)
             storage.database.still_holds(connection, version.model_id)
             versions.point(connection, version, versions.DEFAULT)
-            versions.prune(connection, version.model_id, 2)
+            versions.prune(connection, version, 2)
         times.append(time.perf_counter() - began)
     return statistics.median(times)
 

@@ -13,6 +13,8 @@ from tests.service.test_models import *
 from tests.service.test_tables import *
 from tests.service.test_training import *
 
+del test_a_million_rows_train_in_under_2_gib  # noqa: F821  It starts an embedded server.
+
 
 def test_optimizers_follow_pytorch(stores):
     optimizers = pytest.importorskip("tests.service.test_optimizers")

@@ -59,14 +59,17 @@ def test_loaded_versions_serve_through_an_outage(pair, request, service, fault):
 
 
 def test_a_job_and_its_stream_outlast_the_database(pair, postgres):
-    name, steps = uuid.uuid4().hex, 15_000
+    name, steps = uuid.uuid4().hex, 100_000
     pair[0].put(f"models/{name}", **counter(300_000))
-    job = pair[0].post(f"models/{name}/train", **COUNT, epochs=steps, background=True)["job"]
+    options = COUNT | {"data": {"x": np.zeros(steps)}, "batch_size": 1, "background": True}
+    job = pair[0].post(f"models/{name}/train", **options)["job"]
     wait_for(lambda: pair[0].get(f"jobs/{job}")["steps"])
     with pair[1].client.stream("GET", f"/v1/jobs/{job}/events") as stream:
         with postgres.stopped(signal.SIGQUIT):
             time.sleep(1)
-        assert '"state":"succeeded"' in stream.read().decode().split("\n\n")[-2]
+        *earlier, last = stream.read().decode().split("\n\n")[:-1]
+        assert '"state":"running"' in earlier[-1]
+        assert '"state":"succeeded"' in last
     assert served(pair[1], name) == (2, steps)
 
 

@@ -139,7 +139,7 @@ def test_a_pruned_file_is_written_over_only_when_nothing_else_has_it(tmp_path):
         if holder == "link":
             (link := tmp_path / old).hardlink_to(blobs.path(old))
         with blobs.path(old).open("rb") as witness:
-            blobs.recycle(old)
+            assert blobs.recycle(old)
             new = blobs.put(serialized(after))
             assert (os.fstat(witness.fileno()).st_ino == blobs.path(new).stat().st_ino) != bool(
                 holder

@@ -90,9 +90,9 @@ class Blobs(abc.ABC):
     def older_than(self, seconds: float) -> list[str]:
         """Give the ids of the files that are this old."""
 
-    def recycle(self, blob: str) -> None:
-        """Delete a file whose like is about to be written."""
-        self.delete(blob)
+    def recycle(self, blob: str) -> bool:
+        """Tell whether this has taken a file that is no longer named, to write the next over it."""
+        return False
 
     def scratch(self) -> contextlib.AbstractContextManager[str]:
         """A folder for an upload, on the data directory's disk and never in memory."""

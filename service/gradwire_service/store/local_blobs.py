@@ -87,11 +87,12 @@ class LocalBlobs(Blobs):
     def delete(self, blob: str) -> None:
         self.path(blob).unlink(missing_ok=True)
 
-    def recycle(self, blob: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            path = self.path(blob)
-            is_small = path.stat().st_size <= _LARGEST_SPARE_BYTES
-            path.rename(self._spare) if is_small else path.unlink()
+    def recycle(self, blob: str) -> bool:
+        with contextlib.suppress(OSError):
+            if (path := self.path(blob)).stat().st_size <= _LARGEST_SPARE_BYTES:
+                path.rename(self._spare)
+                return True
+        return False
 
     def older_than(self, seconds: float) -> list[str]:
         return [one.name for one in older_than(self._folder.iterdir(), seconds) if one.is_file()]

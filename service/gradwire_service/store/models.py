@@ -58,7 +58,7 @@ class Draft:
     blob: str
     loaded: Loaded | None = None
     removed: list[str] = field(default_factory=list)  # Files to release once that has committed.
-    pruned: list[str] = field(default_factory=list)  # The same, of versions like this one.
+    pruned: list[str] = field(default_factory=list)  # The same, but nothing else can name these.
 
     def add(
         self, connection: Connection, name: str, base: Version | None, **fields: Any
@@ -161,8 +161,9 @@ class Models:
             yield (draft := Draft(model, blob))
         if draft.loaded:
             self._keep(draft.loaded)
-        self._storage.release_soon(draft.pruned, recycles=True)
-        self._storage.release_soon(draft.removed if draft.loaded else [blob])
+        if draft.pruned and self._storage.blobs.recycle(draft.pruned[-1]):
+            draft.pruned.pop()
+        self._storage.release_soon(draft.removed + draft.pruned if draft.loaded else [blob])
 
     def publish(
         self,

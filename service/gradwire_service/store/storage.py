@@ -57,7 +57,7 @@ class Storage:
         with self.blobs.open(blob) as file:
             return tensors_in(file, mapped)
 
-    def release(self, blobs: Iterable[str], recycles: bool = False) -> None:
+    def release(self, blobs: Iterable[str]) -> None:
         """Remove those of these files that the catalogue no longer names."""
         with contextlib.suppress(StoreAway):  # They will be swept.
             for blob in blobs:
@@ -65,12 +65,12 @@ class Storage:
                     is_named = connection.execute(_USERS, {"which": blob}).first() is not None
                     is_needed = is_named or self.database.is_being_copied(connection)
                 if not is_needed:
-                    self.blobs.recycle(blob) if recycles else self.blobs.delete(blob)
+                    self.blobs.delete(blob)
 
-    def release_soon(self, blobs: Sequence[str], recycles: bool = False) -> None:
+    def release_soon(self, blobs: Sequence[str]) -> None:
         """Removing a large file takes as long as writing it, and no caller need wait for that."""
         if blobs:
-            self._remover.submit(self.release, blobs, recycles)
+            self._remover.submit(self.release, blobs)
 
     def tidy(self) -> None:
         self.blobs.sweep_scratch(LITTER_SECONDS)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import (
     BigInteger,
     Connection,
+    Executable,
     Row,
     bindparam,
     delete,
@@ -64,7 +65,17 @@ _REMOVE_ALL = (
     .returning(versions.c.blob, versions.c.digest)
 )
 _REMOVE_ONE = _REMOVE_ALL.where(versions.c.number == bindparam("which"))
-_HAS_DEFINITION = select(definitions.c.digest).where(definitions.c.digest == bindparam("which"))
+_NEXT_NUMBER = (
+    update(models)
+    .where(models.c.name == bindparam("model"))
+    .values(last_version=models.c.last_version + 1)
+    .returning(
+        models.c.id,
+        models.c.last_version,
+        models.c.default_moves,
+        exists().where(definitions.c.digest == bindparam("which")).label("has_definition"),
+    )
+)
 _REMOVE_UNUSED_DEFINITION = delete(definitions).where(
     definitions.c.digest == bindparam("which"),
     ~exists().where(versions.c.digest == definitions.c.digest),
@@ -119,27 +130,18 @@ def add(
     connection: Connection, name: str, definition: Definition, base: Version | None, **fields: Any
 ) -> Version:
     """Add the next version. With a `base`, its model must be the one that still has the name."""
-    model, now = connection.execute(_MODEL, {"name": name}).first(), time.time()
+    digest, now = definition.digest, time.time()
+    taking = {"model": name, "which": digest, "updated_at": now}
+    model = connection.execute(_NEXT_NUMBER, taking).first()
     if base and (model is None or model.id != base.model_id):
         raise Conflict(f"the model {brief(name)} was deleted meanwhile", "store it again")
     if model is None:
-        connection.execute(
-            insert(models),
-            {
-                "id": uuid.uuid4().hex,
-                "name": name,
-                "last_version": 0,
-                "default_moves": 0,
-                "updated_at": now,
-            },
-        )
-        model = find_model(connection, name)
-    number, digest = model.last_version + 1, definition.digest
-    connection.execute(
-        _UPDATE_MODEL, {"owner": model.id, "last_version": number, "updated_at": now}
-    )
-    if not connection.scalar(_HAS_DEFINITION, {"which": digest}):
+        new = {"id": uuid.uuid4().hex, "name": name, "last_version": 0, "default_moves": 0}
+        connection.execute(insert(models), {**new, "updated_at": now})
+        model = connection.execute(_NEXT_NUMBER, taking).one()
+    if not model.has_definition:
         connection.execute(insert(definitions), {"digest": digest, "body": definition.to_json()})
+    number = model.last_version
     row = {"model_id": model.id, "number": number, "digest": digest, "created_at": now}
     connection.execute(
         _ADD_VERSION, {**row, "parent": base and base.number, "prunable": False, **fields}
@@ -173,11 +175,12 @@ def remove_alias(connection: Connection, name: str, alias: str) -> None:
     connection.execute(delete(aliases).filter_by(model_id=version.model_id, name=alias))
 
 
-def _remove(connection: Connection, model_id: str, number: int | None = None) -> list[str]:
-    """Remove one version, or all, and give their files."""
-    query = _REMOVE_ALL if number is None else _REMOVE_ONE
-    rows = connection.execute(query, {"owner": model_id, "which": number}).all()
-    for digest in {row.digest for row in rows}:
+def _remove(
+    connection: Connection, query: Executable, in_use: str | None = None, **values: Any
+) -> list[str]:
+    """Remove versions, and give their files. A definition goes with the last that has it."""
+    rows = connection.execute(query, values).all()
+    for digest in {row.digest for row in rows} - {in_use}:
         connection.execute(_REMOVE_UNUSED_DEFINITION, {"which": digest})
     return [row.blob for row in rows]
 
@@ -187,18 +190,18 @@ def remove_version(connection: Connection, name: str, number: int) -> list[str]:
     for alias, target in aliases_of(connection, version.model_id).items():
         if target == number:
             raise Conflict(f"version {number} has the alias {brief(alias)}", "move the alias first")
-    return _remove(connection, version.model_id, number)
+    return _remove(connection, _REMOVE_ONE, owner=version.model_id, which=number)
 
 
 def remove_model(connection: Connection, model_id: str) -> list[str]:
-    blobs = _remove(connection, model_id)
+    blobs = _remove(connection, _REMOVE_ALL, owner=model_id)
     connection.execute(delete(models).where(models.c.id == model_id))
     return blobs
 
 
 _mine = (versions.c.model_id == bindparam("owner"), versions.c.prunable.is_(True))
-_STALE = select(versions.c.number).where(
-    *_mine,
+_REMOVE_STALE = _REMOVE_ALL.where(
+    versions.c.prunable.is_(True),
     versions.c.number
     < select(versions.c.number)
     .where(*_mine)
@@ -218,10 +221,9 @@ _STALE = select(versions.c.number).where(
 )
 
 
-def prune(connection: Connection, model_id: str, keep: int) -> list[str]:
+def prune(connection: Connection, newest: Version, keep: int) -> list[str]:
     """Of the versions stored as prunable, keep the newest, and any that an alias or a job needs."""
-    stale = connection.scalars(_STALE, {"owner": model_id, "newer": keep - 1}).all()
-    return [blob for number in stale for blob in _remove(connection, model_id, number)]
+    return _remove(connection, _REMOVE_STALE, newest.digest, owner=newest.model_id, newer=keep - 1)
 
 
 def earlier_reply(connection: Connection, model_id: str, key: str | None) -> dict[str, Any] | None:

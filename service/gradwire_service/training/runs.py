@@ -91,7 +91,7 @@ def commit(
     if promoted:
         versions.point(connection, version, versions.DEFAULT)
     if request.keep_versions:
-        draft.pruned = versions.prune(connection, version.model_id, request.keep_versions)
+        draft.pruned = versions.prune(connection, version, request.keep_versions)
     reply = {
         "version": version.number,
         "promoted": promoted,
