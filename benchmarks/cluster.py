@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.peers import harness
-from benchmarks.serving import _ours, our_call
+from benchmarks.serving import our_call, our_server
 from gradwire import models
 from gradwire.dtypes import FLOAT32
 from gradwire.limits import Limits
@@ -26,7 +26,7 @@ WORKLOADS = ("small_c1", "small", "medium", "train")
 
 
 def timed(workload: str, stores: ClusterStores | None) -> str:
-    peer, call = _ours(workload), our_call(workload)
+    peer, call = our_server(workload), our_call(workload)
     peer = dataclasses.replace(peer, env=peer.env | (stores.environment if stores else {}))
     with harness.running(peer, workload) as server:
         harness.verify(server.url, call, workload)

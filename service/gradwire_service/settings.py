@@ -83,7 +83,7 @@ class Settings(BaseSettings):
         None, description="An s3:// or file:// URL, for the files that replicas share."
     )
     role: Literal["all", "serve", "train"] = Field(
-        "all", description="all; serve, which runs no jobs; or train, which is there to run them."
+        "all", description="all; serve, to run no jobs; or train, for a replica that is for jobs."
     )
 
     max_body_bytes: PositiveInt = Field(64 << 20, description="The size of a request body.")
