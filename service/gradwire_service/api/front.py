@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from typing import Any
 
 from gradwire.errors import LimitError
@@ -41,6 +41,12 @@ def _match(method: str, path: str, query: bytes) -> tuple[Route, dict[str, Any]]
         if route.method == method and (found := route.pattern.match(path)):
             return route, route.arguments(found.groupdict(), query)
     return None
+
+
+async def _settled(answer: Answer, connection: Connection) -> Reply:
+    if isinstance(answer, Reply):
+        return answer
+    return await (answer(connection) if callable(answer) else answer)
 
 
 class Front:
@@ -105,6 +111,8 @@ class _Target:
             self._key = repr((head.path, head.query, self.arguments, self.only_predicts))
             self._outline = self.route.outliner(self.front.runtime, head.headers)
             self._check_size(head.length or 0)
+            database = self.front.runtime.storage.database
+            self._caught_up = database.is_remote and "name" in arguments and database.caught_up
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.front.runtime.settings.max_body_bytes):
@@ -116,7 +124,16 @@ class _Target:
     def answer(self, body: memoryview) -> Answer:
         if self._error:
             return self.refusal(self._error)
+        if self._caught_up and (reading := self._caught_up()):
+            return functools.partial(self._answer_after, reading, b"".join((body, PADDING)))
         return self._answer(b"".join((body, PADDING)))
+
+    async def _answer_after(
+        self, reading: Awaitable[None], body: bytes, connection: Connection
+    ) -> Reply:
+        """Another replica may have changed what the model's name means."""
+        await reading
+        return await _settled(self._answer(body), connection)
 
     def _answer(self, body: bytes) -> Answer:
         self.front.gauges[BUSY] = 1
@@ -149,13 +166,12 @@ class _Target:
             connection.memory.grow(2 * size)
             pieces.append(piece)
         whole, pieces = b"".join([*pieces, PADDING]), []
+        if self._caught_up and (reading := self._caught_up()):
+            await reading
         if size > _QUICK_BODY_BYTES:
             self.front.gauges[BUSY] = 1
             return await _Exchange(self, whole).answer_on_thread(connection)
-        reply = self._answer(whole)
-        if isinstance(reply, Reply):
-            return reply
-        return await (reply(connection) if callable(reply) else reply)
+        return await _settled(self._answer(whole), connection)
 
     def refusal(self, error: Exception) -> Reply:
         reply = problem_reply(error, self.head.path)
