@@ -98,6 +98,9 @@ class Extreme(Accumulator):
         if type.kind == "f":
             self.state_type, self.top = signed(type.bits), 2 ** (type.bits - 1) - 1
             self.neutral = (-self.top - 1 if is_max else self.top,)
+            # NaNs lie at both ends of the order. This wraps those at the losing end round.
+            nans = 2 ** np.finfo(f"float{type.bits}").nmant - 1
+            self.shift = -nans if is_max else nans
 
     def _reordered(self, bits: Value) -> Value:
         return bits ^ (bits >> self.type.bits - 1 & int(self.top))
@@ -106,7 +109,7 @@ class Extreme(Accumulator):
         (x,) = values
         if self.type.kind != "f":
             return values
-        return [x.is_nan().choose(~int(self.neutral[0]), self._reordered(x.bits()))]
+        return [self._reordered(x.bits()) + self.shift]
 
     def combine(self, earlier: State, later: State) -> State:
         a, b = earlier[0], later[0]
@@ -115,7 +118,9 @@ class Extreme(Accumulator):
         return [a.at_least(b) if self.is_max else a.at_most(b)]
 
     def result(self, state: State) -> Value:
-        return self._reordered(state[0]).view(self.type) if self.type.kind == "f" else state[0]
+        if self.type.kind != "f":
+            return state[0]
+        return self._reordered(state[0] - self.shift).view(self.type)
 
 
 def accumulator_for(function: Function, kernel: Kernel, store: Store, count: int) -> Accumulator:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from gradwire.cpu.accumulators import Accumulator, State, accumulator_for
 from gradwire.cpu.frame import Frame, Point
-from gradwire.cpu.instructions import evaluate, weight
-from gradwire.cpu.nest import LIGHT_BODY, UNROLL, Nest
+from gradwire.cpu.instructions import evaluate
+from gradwire.cpu.nest import UNROLL, Nest
 from gradwire.dtypes import FLOAT32
 from gradwire.lowering.kernels import Kernel
 from gradwire.native.builder import Variable
@@ -28,7 +28,6 @@ class Folds(Nest):
         self.is_rough = all(
             store.is_rough and kernel.body[store.args[0]].dtype == FLOAT32 for store in self.folds
         )
-        self.is_light = weight(kernel) <= LIGHT_BODY
         is_dot = all(store.combine == "dot" for store in self.folds)
         self.is_window = is_dot and self.is_light and self.count <= _MOST_UNROLLED_TERMS
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gradwire.cpu.folds import Folds
 from gradwire.cpu.frame import Frame, Point, stored_type
 from gradwire.cpu.instructions import evaluate, weight
-from gradwire.cpu.nest import LIGHT_BODY, UNROLL, Nest, transposable
+from gradwire.cpu.nest import UNROLL, Nest, transposable
 from gradwire.lowering.kernels import Access, Kernel
 from gradwire.native.values import Index, Value
 
@@ -23,12 +23,15 @@ class _Map(Nest):
 
     def unrolling(self) -> int:
         size, steps = self.kernel.size, weight(self.kernel)
+        moves = [abs(a.strides[self.axis]) for a in self.kernel.accesses() if self.axis is not None]
+        is_plain = max(moves, default=0) == 1 and sum(moves) <= 2
         # Loads in a batch wait less on the stores before them.
-        if self.repeats_a_row() or (steps <= LIGHT_BODY and size >= _BEYOND_L1):
+        if self.repeats_a_row() or (is_plain and self.is_light and size >= _BEYOND_L1):
             return UNROLL
+        if not (25 <= steps <= 80 and size >= _WORTH_UNROLLING):
+            return 1
         # A long formula is one chain of steps. Several side by side keep the processor busy.
-        is_long = 25 <= steps <= 80 and size >= _WORTH_UNROLLING
-        return self.frame.target.vector_registers // 8 if is_long else 1
+        return self.frame.target.vector_registers // 8 if is_plain else 2
 
     def emit(self) -> None:
         kernel = self.kernel

@@ -15,7 +15,7 @@ from gradwire.dtypes import BOOL
 from gradwire.lowering.kernels import NO_BUFFER, SCANS, Access, Kernel, Store
 
 UNROLL = 4  # Independent accumulators, to hide the latency of combining.
-LIGHT_BODY = 12  # Instructions.
+_LIGHT_BODY = 12  # Instructions.
 _SHARED_RUN = 256  # Elements: a whole number of unrolled vectors of any type.
 
 
@@ -47,6 +47,7 @@ class Nest:
         )
         self.folds = [store for store in kernel.stores if store.combine not in ("set", "scatter")]
         self.count = math.prod(kernel.shape[axis] for axis in kernel.axes)
+        self.is_light = weight(kernel) <= _LIGHT_BODY
         self.work = kernel.size * max(weight(kernel) // 4, 1)
         self.is_scan = any(store.combine in SCANS for store in self.folds)
         self.axis = min([None, *reversed(range(len(kernel.shape)))], key=self.cost_along)
@@ -129,6 +130,9 @@ class Nest:
         wide = self.lanes * unroll
         unrolled = size - size % wide if unroll > 1 else 0
         for start, stop, lanes in ((0, unrolled, wide), (unrolled, size, self.lanes)):
-            for index, active in self.frame.blocks(stop, lanes, work, start, share):
+            blocks = self.frame.blocks(stop, lanes, work, start, share)
+            if axis in self.kernel.axes and self.is_light and stop - start < UNROLL * lanes:
+                blocks = ((at, min(lanes, stop - at)) for at in range(start, stop, lanes))
+            for index, active in blocks:
                 inner = point.along(axis, index, lanes, active)
                 yield from self.points(axes[1:], inner, work // size * active, unroll)
