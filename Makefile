@@ -18,13 +18,9 @@ lint: .venv/.installed-lint
 generate: .venv/.installed
 	$(BIN)/python -m tools.generate
 
-bench: .venv/.installed-bench
-	$(BIN)/python -m benchmarks.programs
-	$(BIN)/python -m benchmarks.ops
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.cores
-	benchmarks/peers/setup.sh mosec hand_torch tesseract
-	$(BIN)/python -m benchmarks.serving
+bench: .venv/.installed-bench+test
+	benchmarks/peers/setup.sh mosec triton hand_torch tesseract
+	$(BIN)/python -m benchmarks
 
 # On a machine with an NVIDIA card.
 gpu: .venv/.installed-test+gpu+gpu-bench

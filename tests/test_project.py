@@ -1,6 +1,8 @@
-"""The generated files are current, and the package works once installed elsewhere."""
+"""The generated files are current, imports point one way, and the package works once installed elsewhere."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -14,6 +16,24 @@ from tools.generate import ROOT, generated_files
 def test_generated_files_are_current():
     stale = [path.name for path, text in generated_files().items() if path.read_text() != text]
     assert stale == [], "run `make generate`"
+
+
+@pytest.mark.parametrize("folder", ["core/gradwire", "service/gradwire_service"])
+def test_each_part_imports_only_those_that_the_architecture_names_before_it(folder):
+    package, text = ROOT / folder, (ROOT / "docs/architecture.md").read_text()
+    rows = text.partition(f"| `{folder}/` |")[2].partition("\n\n")[0].splitlines()[2:]
+    order = [name for row in rows for name in re.findall(r"`(\w+)", row.split("|")[1])]
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        part = path.relative_to(package).parts[0].removesuffix(".py")
+        imported = {
+            f"{node.module}.{alias.name}"
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
+        allowed = {*order[: order.index(part) + 1], "VERSION"}
+        for top, second, *_ in (name.split(".") for name in imported):
+            assert second in allowed if top == package.name else top != "gradwire_service", path
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="installs everything afresh; set CI=true")

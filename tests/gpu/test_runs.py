@@ -51,7 +51,7 @@ def network(activation="relu", seed=0):
 
 
 def test_the_cpu_never_imports_cupy():
-    script = "import sys, numpy, gradwire as gw, gradwire_service.pool.worker;"
+    script = "import sys, numpy, gradwire as gw, gradwire_service.worker;"
     script += "gw.jit(gw.exp)(numpy.ones(2)); assert 'cupy' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 

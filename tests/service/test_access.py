@@ -40,8 +40,10 @@ def test_a_flag_outranks_the_environment():
 
 def test_a_key_guards_all_but_the_probes():
     with serving(GRADWIRE_API_KEY="hush") as server:
-        assert server.client.get("/healthz").status_code == 200
-        assert server.client.get("/v1/info").status_code == 401
+        for path in ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"):
+            assert server.client.get(path).status_code == 200
+        for path in ("/v1/info", "/v2", "/v2/models/m/ready"):
+            assert server.client.get(path).status_code == 401
         for header, status in [("Bearer hus", 401), ("Basic hush", 401), ("Bearer hush", 200)]:
             server.client.headers["Authorization"] = header
             assert server.compute("1").status_code == status

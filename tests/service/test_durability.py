@@ -183,7 +183,7 @@ def test_the_migrations_make_the_schema():
 
 
 def test_the_embedded_default_imports_nothing_that_it_does_not_need(tmp_path):
-    script = f"""import pathlib, sys, gradwire_service.pool.worker
+    script = f"""import pathlib, sys, gradwire_service.worker
 from gradwire_service.store.database import is_current, migrate, upgrade
 from gradwire_service.store.opening import open_folder
 for _ in ("new", "current"): open_folder(pathlib.Path({str(tmp_path)!r}))

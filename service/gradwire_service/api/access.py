@@ -12,10 +12,11 @@ from gradwire_service.http.head import Head
 from gradwire_service.problems import Forbidden, Unauthorized
 from gradwire_service.settings import Settings, is_loopback
 
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/openapi.json", *CONSOLE_PATHS})
+_PROBES = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
+OPEN_PATHS = frozenset({*_PROBES, "/openapi.json", *CONSOLE_PATHS})
 _FOR_PREDICT_KEYS = re.compile(
     r"POST /v1/models/[^/]+/predict|GET /metrics"
-    r"|GET /v2(/|/health/[^/]+|/models/.+)?|POST /v2/models/.+/infer"
+    r"|GET /v2(/|/models/.+)?|POST /v2/models/.+/infer"
 )
 
 

@@ -39,9 +39,8 @@ def list_models(
     query = page_by_name(schema.models, after, limit)
     with runtime.storage.reading() as connection:
         rows = connection.execute(query).all()
-        found = [
-            {**row._mapping, "aliases": versions.aliases_of(connection, row.id)} for row in rows
-        ]
+        aliases = versions.aliases_by_model(connection, [row.id for row in rows])
+    found = [{**row._mapping, "aliases": aliases[row.id]} for row in rows]
     return page("models", found, limit, lambda model: model["name"])
 
 

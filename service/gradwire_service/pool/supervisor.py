@@ -16,7 +16,7 @@ from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS, Beat
 from gradwire_service.problems import Problem, QueueFull, Unavailable, problem_reply
 from gradwire_service.settings import Settings
 
-_WORKER, _TRAINER = "gradwire_service.pool.worker", "gradwire_service.training.job_process"
+_WORKER, _TRAINER = "gradwire_service.worker", "gradwire_service.training.job_process"
 _LATE_SECONDS = 1.0  # A worker this quiet gets no new connections.
 _HUNG_SECONDS = 8.0
 _START_SECONDS = 60.0

@@ -163,9 +163,16 @@ def point(connection: Connection, version: Version, alias: str) -> None:
         connection.execute(_UPDATE_MODEL, {"owner": owner, **moved})
 
 
+def aliases_by_model(connection: Connection, model_ids: list[str]) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {model_id: {} for model_id in model_ids}
+    query = select(aliases).where(aliases.c.model_id.in_(model_ids)).order_by(aliases.c.name)
+    for row in connection.execute(query):
+        found[row.model_id][row.name] = row.number
+    return found
+
+
 def aliases_of(connection: Connection, model_id: str) -> dict[str, int]:
-    query = select(aliases.c.name, aliases.c.number).where(aliases.c.model_id == model_id)
-    return {name: number for name, number in connection.execute(query.order_by(aliases.c.name))}  # noqa: C416
+    return aliases_by_model(connection, [model_id])[model_id]
 
 
 def remove_alias(connection: Connection, name: str, alias: str) -> None:
