@@ -1,4 +1,4 @@
-"""The generated files are current, imports point one way, and the package works once installed elsewhere."""
+"""Generated files are current, imports point one way, and the package works once installed."""
 
 import ast
 import os
