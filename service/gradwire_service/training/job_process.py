@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row
@@ -40,6 +41,20 @@ _CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_SHARE = 0.05  # Of the time, at most, so that a large model's are further apart.
 _MOST_ATTEMPTS = 20
 _IDLE_SECONDS = 2.0
+
+
+def _run_only_when_idle() -> None:
+    """Any other thread takes the core from this one at once, which no niceness achieves."""
+    with contextlib.suppress(OSError):  # A sandbox may refuse.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
+# For the long work. It may starve, so no transaction is begun on it.
+_IDLE_THREAD = ThreadPoolExecutor(1, initializer=_run_only_when_idle)
+
+
+def _idly(work: Callable[..., Outcome], *args: Any) -> Outcome:
+    return _IDLE_THREAD.submit(work, *args).result()
 
 
 class _JobRunner(Runner):
@@ -169,7 +184,8 @@ class _Job:
 
     def _run_to_end(self, training: Training) -> None:
         report_at, checkpoint_at = 0.0, time.monotonic() + _CHECKPOINT_SECONDS
-        for _ in training.chunks():
+        chunks = training.chunks()
+        while _idly(next, chunks, None):
             now, leaving = time.monotonic(), self._leaving.is_set()
             if now >= checkpoint_at or leaving:
                 with contextlib.suppress(StoreAway):
@@ -196,12 +212,12 @@ class _Job:
 
     def _checkpoint(self, training: Training) -> None:
         progress, arrays = training.checkpoint()
-        with (
-            self._storage.adding({str(n): x for n, x in enumerate(arrays)}) as blob,
-            self._reporting(training, blob, checkpoint=progress, attempts=0) as connection,
-        ):
-            replaced = jobs.set_file(connection, self._id, "checkpoint", Dataset(blob, None))
-        self._storage.release(replaced)
+        adding = self._storage.adding({str(n): x for n, x in enumerate(arrays)})
+        with contextlib.ExitStack() as stack:
+            blob = _idly(stack.enter_context, adding)
+            with self._reporting(training, blob, checkpoint=progress, attempts=0) as connection:
+                replaced = jobs.set_file(connection, self._id, "checkpoint", Dataset(blob, None))
+        _idly(self._storage.release, replaced)
 
 
 def main() -> None:
