@@ -9,6 +9,7 @@ import pytest
 
 import gradwire as gw
 from gradwire.cpu.backend import compile_schedule
+from gradwire.cpu.team import yield_often
 from gradwire.errors import DataError
 from gradwire.lowering.schedule import lower
 from gradwire.models import Initial, Input, create_model
@@ -22,6 +23,7 @@ from tests.agreement import assert_agree, plan_for
 def usual_cores_afterwards():
     yield
     gw.use_cores()
+    yield_often(False)
 
 
 def normal(*shapes):
@@ -70,8 +72,9 @@ def test_any_number_of_threads_gives_the_same_bits(name):
     for pair in zip(alone, expected, strict=True):
         assert_agree(*pair, ulps=2000)
     kept = []  # Or a part that was skipped would find the right numbers in reused memory.
-    for cores in (2, 3, 7, 2):
+    for cores, yields in [(2, False), (3, False), (7, False), (1, True), (2, True)]:
         gw.use_cores(cores)
+        yield_often(yields)
         kept.append(plan.run(arrays))
         assert [y.tobytes() for y in kept[-1]] == [y.tobytes() for y in alone]
 
@@ -86,6 +89,37 @@ def test_training_gives_the_same_bits():
         found.add(train(model, data, epochs=2, batch_size=64).model.tensors["w"].tobytes())
     assert len(found) == 1
     assert model.tensors["w"].tobytes() not in found
+
+
+YIELDING = """
+import os, resource, subprocess, sys
+import numpy as np
+from gradwire.cpu.team import yield_often
+from gradwire.models import Initial, Input, create_model
+from gradwire.training import train
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+width, rows, epochs = map(int, sys.argv[1:])
+inputs, parameters = {"x": Input((-1, width), np.dtype("f"))}, {"w": Initial((width,) * 2, "zeros")}
+model = create_model("y = x @ w", inputs, parameters, loss="mean((y - 1) ** 2)")
+data = {"x": np.ones((1000, width), "f")}
+train(model, data, batch_size=rows)
+polite = "import os; [os.sched_yield() for _ in range(10**7)]"
+rival = subprocess.Popen([sys.executable, "-c", polite])
+for wanted in (False, True):
+    yield_often(wanted)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+    train(model, data, epochs=epochs, batch_size=rows)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before)
+rival.kill()
+"""
+
+
+@pytest.mark.parametrize("sizes", [(16, 1, 60), (1000, 1000, 2)], ids=["short", "long"])
+def test_background_steps_hand_over_the_core_more_often_than_linux_takes_it(sizes):
+    command = [sys.executable, "-c", YIELDING, *map(str, sizes)]
+    usual, yielding = map(int, subprocess.check_output(command).split())
+    assert yielding > 2 * usual
 
 
 def test_a_fault_in_any_part_is_reported():

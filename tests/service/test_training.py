@@ -291,9 +291,11 @@ def test_a_job_goes_on_from_its_checkpoint_after_a_restart(stores, end):
             content=npz(x=rng.normal(size=(100_000, 4)), y=rng.integers(0, 3, 100_000)),
         )
         job = server.post("models/m/train", **options, background=True)["job"]
-        wait_for(lambda: len(stores.files()) > 2)
-        before = server.get(f"jobs/{job}")["steps"]
-        later = wait_for(lambda: (now := server.get(f"jobs/{job}"))["steps"] > before and now)
+        told = [0]
+        wait_for(lambda: told.append(server.get(f"jobs/{job}")["steps"]) or len(stores.files()) > 2)
+        before = told[-2]  # The last report that is sure to be older than the checkpoint.
+        written = server.get(f"jobs/{job}")["steps"]
+        later = wait_for(lambda: (now := server.get(f"jobs/{job}"))["steps"] > written and now)
         assert later["state"] == "running"
         if end == "kill":
             server.kill()

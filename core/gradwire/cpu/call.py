@@ -13,6 +13,7 @@ import numpy as np
 
 from gradwire.cpu import team
 from gradwire.cpu.backend import ObjectCode
+from gradwire.cpu.team_code import Yielding
 from gradwire.dtypes import UINT8, Array
 from gradwire.graph import Spec
 from gradwire.lowering.schedule import ALIGNMENT
@@ -175,6 +176,7 @@ def _repeat(module: Module) -> Function:
     entry, arrays, strides, count, arena, stop = (
         objects.item(function.parameters[1], n) for n in range(6)
     )
+    yielding = Yielding(objects.array_data(entry).offset(2, I64).load(I64))
     entry, helpers = (objects.item(objects.array_data(entry), n) for n in range(2))
     count = objects.integer(count)
     width, strides = objects.array_shape(strides).load(I64), objects.array_data(strides)
@@ -191,6 +193,7 @@ def _repeat(module: Module) -> Function:
         loop.exit_if(done.get().eq(count))
         loop.exit_if(function.call(entry, I32, addresses, arena, stop, helpers).ne(0))
         done.set(done.get() + 1)
+        yielding.if_due()
         with function.loop(width) as at:
             address = addresses.offset(at, I64)
             address.store(address.load(I64) + strides.offset(at, I64).load(I64))
@@ -251,7 +254,7 @@ class Loop:
     def __init__(self, code: ObjectCode, bound: Sequence[Array]) -> None:
         library = Library(code.code)
         self._bound, self._arena_bytes = bound, code.arena_bytes + ALIGNMENT
-        self._entry = np.array(_entry_and_team(library, code), np.int64)
+        self._entry = _entry_and_team(library, code)
         self._repeat = builtin(_library(), "repeat", library)
 
     def __call__(
@@ -268,7 +271,8 @@ class Loop:
         strides = [0] * len(state) + [x.nbytes // count for x in stacks]
         strides += [0] * (len(fixed) + len(self._bound)) + [y.nbytes // count for y in outputs]
         arena = np.empty(self._arena_bytes, UINT8)
+        entry = np.array([*self._entry, team.yields()], np.int64)
         done: int = self._repeat(
-            self._entry, arrays, np.array(strides), count, arena, stop or bytearray(1)
+            entry, arrays, np.array(strides), count, arena, stop or bytearray(1)
         )
         return done

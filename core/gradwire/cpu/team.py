@@ -56,6 +56,18 @@ def give_way_to(busy: Array, own: int = -1) -> None:
     _set(others=source.ctypes.data)
 
 
+def yield_often(wanted: bool) -> None:
+    """For background work: Linux lets even an idle-class thread keep a core until the next tick.
+
+    Large products take up to an eighth longer meanwhile, since they go in smaller pieces.
+    """
+    _set(yields=wanted)
+
+
+def yields() -> int:
+    return int(_state[FIELDS.index("yields")])
+
+
 @functools.cache
 def _library() -> Library:
     library = Library(compile_module(team_code.module(host())))

@@ -13,7 +13,7 @@ from gradwire.native.target import Target
 from gradwire.native.values import F64, I32, I64, POINTER, Index, Value
 
 MOST_THREADS = 256
-SETTINGS = ("share", "cores", "others")
+SETTINGS = ("share", "cores", "others", "yields")
 _JOB = ("task", "context", "parts", "own_bytes", "threads")
 FIELDS = (*SETTINGS, "taken", "helpers", "status", *_JOB)
 # In words. A seat's counter has a cache line apart from the state that its helper watches.
@@ -23,9 +23,30 @@ STATE_WORDS = _SEAT_WORDS * (1 + MOST_THREADS)
 
 _IDLE, _ASLEEP, _INVITED, _WORKING, _AWAITED = range(5)
 _SPIN_NANOSECONDS = 50_000  # About what it takes to wake a sleeping thread.
-_CHUNKS_A_THREAD = 8
+_YIELD_NANOSECONDS = 50_000
+_CHUNKS_A_THREAD, _YIELDING_CHUNKS = 8, 32
 _CLOCK_MONOTONIC, _SIG_SETMASK, _SIGNAL_SET_WORDS = 1, 2, 16
 TASK = [POINTER, I64, I64, POINTER]  # (context, first part, end of the parts, own memory)
+
+
+def _now(function: Function) -> Value:
+    clock = function.array(I64, 2)
+    function.call("clock_gettime", I32, function.constant(I32, _CLOCK_MONOTONIC), clock)
+    return clock.load(I64) * 10**9 + clock.offset(8).load(I64)
+
+
+class Yielding:
+    """Unless `setting` is 0, a loop offers its core to any thread that waits for it."""
+
+    def __init__(self, setting: Value) -> None:
+        self.function, self.is_on = setting.function, setting.ne(0)
+        self._due = Variable(self.function.index(0))
+
+    def if_due(self) -> None:
+        function = self.function
+        with function.when(self.is_on), function.when(_now(function) > self._due.get()):
+            function.call("sched_yield", I32)
+            self._due.set(_now(function) + _YIELD_NANOSECONDS)
 
 
 class _Team:
@@ -51,15 +72,10 @@ class _Team:
 
     def spin_while(self, place: Value, state: int) -> None:
         """Return when the state has changed, or the time is up."""
-        function, clock = self.function, self.function.array(I64, 2)
-
-        def now() -> Value:
-            function.call("clock_gettime", I32, function.constant(I32, _CLOCK_MONOTONIC), clock)
-            return clock.load(I64) * 10**9 + clock.offset(8).load(I64)
-
-        deadline = now() + _SPIN_NANOSECONDS
+        function = self.function
+        deadline = _now(function) + _SPIN_NANOSECONDS
         with function.forever() as loop:
-            loop.exit_if(place.atomic_load(I64).ne(state) | (now() > deadline))
+            loop.exit_if(place.atomic_load(I64).ne(state) | (_now(function) > deadline))
             if not function.module.target.is_arm:
                 function.run("llvm.x86.sse2.pause")
 
@@ -86,7 +102,9 @@ def _work(module: Module) -> str:
     team = _Team(state)
     task, context = (team.field(name).load(POINTER) for name in ("task", "context"))
     parts, threads = (team.field(name).load(I64) for name in ("parts", "threads"))
-    chunk = (parts / (threads * _CHUNKS_A_THREAD)).at_least(1)
+    yielding = Yielding(team.field("yields").atomic_load(I64))
+    chunks = yielding.is_on.choose(function.index(_YIELDING_CHUNKS), _CHUNKS_A_THREAD)
+    chunk = (parts / (threads * chunks)).at_least(1)
     with function.loop(me + threads, start=me) as visited:
         seat = (visited < threads).choose(visited, visited - threads)
         end = parts * (seat + 1) / threads
@@ -99,6 +117,7 @@ def _work(module: Module) -> str:
             status = function.call(task, I32, context, first, (first + chunk).at_most(end), own)
             with function.when(status.ne(0), rare=True):
                 team.field("status").atomic("xchg", status.to(I64))
+            yielding.if_due()
     function.finish()
     return module.define(function)
 
@@ -155,8 +174,9 @@ def _share(module: Module, work: str, helper: str) -> Function:
     function = Function(module, [POINTER, POINTER, POINTER, I64, POINTER, I64], I32)
     state, task, context, parts, own, own_bytes = function.parameters
     team = _Team(state)
-    wanted = team.free_cores().at_most(parts)
-    with function.when(wanted > 1), function.when(team.field("taken").replaces(0, 1)):
+    wanted = team.free_cores().at_most(parts).at_least(1)
+    is_cut = (wanted > 1) | team.field("yields").atomic_load(I64).ne(0)
+    with function.when(is_cut), function.when(team.field("taken").replaces(0, 1)):
         threads = _hire(team, helper, wanted - 1) + 1
         for name, value in zip(_JOB, (task, context, parts, own_bytes, threads), strict=True):
             team.field(name).store(value)

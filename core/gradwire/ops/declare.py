@@ -1,7 +1,7 @@
 """Turns an elementwise primitive into an op that promotes and broadcasts its operands."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeGuard
 
 from gradwire.dtypes import FLOAT64
 from gradwire.graph import Primitive, Tensor
@@ -25,7 +25,20 @@ def agree(kinds: str, *operands: Operand) -> list[Tensor]:
     return broadcast_together(*xs)
 
 
+def _is_float(x: Operand) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.primitive is not WEAK and x.dtype.kind == "f"
+
+
 def apply(primitive: Primitive, kinds: str, *operands: Operand, **attrs: Hashable) -> Tensor:
+    x, y = operands[0], operands[-1]
+    if (
+        len(operands) <= 2
+        and _is_float(x)
+        and _is_float(y)
+        and (x.shape, x.dtype) == (y.shape, y.dtype)
+        and "f" in kinds
+    ):
+        return primitive(*(x, y)[: len(operands)], **attrs)  # Most of a derivative's nodes.
     floats = [x for x in operands if isinstance(x, Tensor) and x.primitive is WEAK]
     if floats and len(floats) + sum(isinstance(x, int | float) for x in operands) == len(operands):
         # Arithmetic on Python floats alone keeps their digits, as it does outside a trace.

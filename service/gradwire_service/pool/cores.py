@@ -21,6 +21,7 @@ class CoreShare:
         self._cores = min(usable_cores(), settings.workers if is_worker else settings.max_jobs)
         self._mine, self._spent = board.mine, time.process_time()
         self._busy = np.asarray(board.column(BUSY))[: 1 + settings.workers if is_worker else None]
+        self._ahead = self._busy[: 0 if is_worker else 1 + settings.workers]
         team.give_way_to(self._busy, board.my_row)
         self.update()
 
@@ -29,5 +30,6 @@ class CoreShare:
         before, self._spent = self._spent, time.process_time()
         self._mine[BUSY] = self._spent - before > _BUSY_SECONDS
         others = int(self._busy.sum() - self._mine[BUSY])
+        team.yield_often(bool(self._ahead.any()))
         # The team takes one off for each of the others, which leaves this process an even share.
         team.use_cores(min(others + max(self._cores // (others + 1), 1), self._cores))

@@ -36,12 +36,15 @@ class Database(abc.ABC):
         """Each read sees its own moment, which saves beginning and ending a transaction."""
 
     @abc.abstractmethod
-    def writing(self) -> AbstractContextManager[Connection]:
-        """Writers go one at a time, so what one has read stays true until it commits."""
+    def writing(self, quietly: bool = False) -> AbstractContextManager[Connection]:
+        """Writers go one at a time, so what one has read stays true until it commits.
+
+        A quiet one changes nothing that workers remember, so it need not change the generation.
+        """
 
     @abc.abstractmethod
     def generation(self) -> int:
-        """A number that every commit changes. A remote one's is as of the last `caught_up`."""
+        """A number that a commit changes. A remote one's is as of the last `caught_up`."""
 
     def caught_up(self) -> Awaitable[None] | None:
         """What a request must await before it trusts the generation, if anything."""

@@ -63,10 +63,11 @@ class Sqlite(Database):
         return self.engine.connect()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def writing(self, quietly: bool = False) -> Iterator[Connection]:
         with self._transaction("BEGIN IMMEDIATE") as connection:
             yield connection
-        self._announce()
+        if not quietly:
+            self._announce()
 
     def _announce(self) -> None:
         self._generation[0] = int.from_bytes(os.urandom(8), signed=True) | 1

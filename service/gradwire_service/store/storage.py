@@ -45,9 +45,9 @@ class Storage:
             del self._begun[blob]
 
     @contextlib.contextmanager
-    def writing(self, *naming: str) -> Iterator[Connection]:
+    def writing(self, *naming: str, quietly: bool = False) -> Iterator[Connection]:
         """`naming` has the new files that the transaction names."""
-        with self.database.writing() as connection:
+        with self.database.writing(quietly) as connection:
             yield connection
             now = time.time()
             if any(now - self._begun.get(blob, now) > LITTER_SECONDS / 2 for blob in naming):

@@ -26,6 +26,7 @@ from gradwire_service.pool.heartbeat import join_supervisor
 from gradwire_service.problems import InternalError, StoreAway, details_of
 from gradwire_service.settings import Settings
 from gradwire_service.store import jobs
+from gradwire_service.store.database import AWAY
 from gradwire_service.store.datasets import Dataset
 from gradwire_service.store.models import Models
 from gradwire_service.store.opening import open_storage
@@ -124,7 +125,11 @@ class _Job:
 
     def _watch(self, over: threading.Event) -> None:
         """Stop the native code soon after a cancellation, however long a step is."""
+        seen = AWAY  # A cluster's generation is known only to its workers.
         while not over.wait(_REPORT_SECONDS):
+            if (generation := self._storage.database.generation()) == seen != AWAY:
+                continue
+            seen = generation
             with contextlib.suppress(StoreAway), self._storage.glancing() as connection:
                 if not jobs.is_run_by(connection, self._id, self._owner):
                     assert self._runner.stop is not None
@@ -176,7 +181,7 @@ class _Job:
     ) -> None:
         with (
             self._models.drafting(result.model) as draft,
-            self._reporting(training, draft.blob) as connection,
+            self._reporting(training, draft.blob, is_last=True) as connection,
         ):
             reply = runs.commit(connection, draft, base, request, result)
             del reply["history"]
@@ -200,10 +205,12 @@ class _Job:
                 raise StoppedError
 
     @contextlib.contextmanager
-    def _reporting(self, training: Training, *naming: str, **fields: Any) -> Iterator[Connection]:
+    def _reporting(
+        self, training: Training, *naming: str, is_last: bool = False, **fields: Any
+    ) -> Iterator[Connection]:
         """A transaction that records the progress, if the job is still this process's."""
         progress = training.progress
-        with self._storage.writing(*naming) as connection:
+        with self._storage.writing(*naming, quietly=not is_last) as connection:
             self._change(connection, steps=progress.steps, **fields)
             records = spelled(progress.history[self._epochs_told :])
             jobs.set_history(connection, self._id, self._epochs_told, records)

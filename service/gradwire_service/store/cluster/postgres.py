@@ -24,6 +24,7 @@ _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # The time, so that no number comes twice, even after a failover has lost some commits.
 _WRITE = """BEGIN; UPDATE cluster
 SET generation = greatest(generation + 1, (extract(epoch FROM now()) * 1e6)::bigint)"""
+_QUIET = "BEGIN; SELECT FROM cluster FOR UPDATE"
 _NOTIFY = sqlalchemy.text(f"SELECT pg_notify('{CHANNEL}', :news)")
 _MOST_NEWS_BYTES = 8000
 _SET_UP = f"BEGIN; SELECT pg_advisory_xact_lock({zlib.crc32(b'gradwire')})"
@@ -89,13 +90,14 @@ class Postgres(Database):
         return self._transaction(_READ)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
-        with self._transaction(_WRITE, REFUSAL_SECONDS) as connection:
+    def writing(self, quietly: bool = False) -> Iterator[Connection]:
+        with self._transaction(_QUIET if quietly else _WRITE, REFUSAL_SECONDS) as connection:
             connection.info[NEWS] = []
             yield connection
-            whole = json.dumps(news := connection.info[NEWS])
-            short = whole if len(whole) < _MOST_NEWS_BYTES else json.dumps(news[:-1])
-            connection.execute(_NOTIFY, {"news": short})
+            if not quietly:
+                whole = json.dumps(news := connection.info[NEWS])
+                short = whole if len(whole) < _MOST_NEWS_BYTES else json.dumps(news[:-1])
+                connection.execute(_NOTIFY, {"news": short})
 
     def setting_up(self) -> contextlib.AbstractContextManager[Connection]:
         """Replicas that start together go one at a time, though there may be no table to lock."""
