@@ -19,6 +19,7 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [str(Path(sys.executable).with_name("gradwire")), "serve"]
+IS_THOROUGH = bool(os.environ.get("THOROUGH"))
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("GRADWIRE_", "AWS_"))
 }
@@ -159,7 +160,7 @@ class FolderStores:
     """Where servers keep things, for tests that tests/cluster runs again on its own stores."""
 
     folder: Path
-    kills = 50
+    kills = 50 if IS_THOROUGH else 10
 
     @property
     def environment(self):

@@ -37,16 +37,16 @@ def test_each_part_imports_only_those_that_the_architecture_names_before_it(fold
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="installs everything afresh; set CI=true")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_server_answers(source, tmp_path):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-    venv.create(tmp_path / "venv", with_pip=True)
+def test_a_server_installed_from_a_wheel_or_from_git_answers(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    venv.create(tmp_path / "venv")
     programs = tmp_path / "venv/bin"
-    install = [programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
-    subprocess.run([*install, requirement], check=True)
-    with serving("--compile", "always", command=[programs / "gradwire", "serve"]) as server:
-        check_readme_call(server)
-        assert server.plans()["compiled"] == 1
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    for requirement in (wheel, f"git+{ROOT.as_uri()}"):
+        install = ["install", "--no-compile", "-c", ROOT / "constraints.txt", requirement]
+        subprocess.run([*pip, *install], check=True)
+        with serving("--compile", "always", command=[programs / "gradwire", "serve"]) as server:
+            check_readme_call(server)
+            assert server.plans()["compiled"] == 1
+        subprocess.run([*pip, "uninstall", "-y", "gradwire"], check=True)

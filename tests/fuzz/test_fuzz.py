@@ -10,14 +10,15 @@ from tests.fuzz.targets import TARGETS
 pytest.importorskip("atheris")
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_a_short_seeded_run_finds_nothing(name, tmp_path):
-    runs = {"table": 100, "onnx_file": 1000}.get(name, 2500)
+@pytest.mark.parametrize(
+    ("names", "runs"), [(["table"], 100), (sorted(TARGETS.keys() - {"table"}), 2500)]
+)
+def test_a_short_seeded_run_finds_nothing(names, runs, tmp_path):
     command = [
         sys.executable,
         "-m",
         "tests.fuzz.run",
-        name,
+        *names,
         "-seed=1",
         f"-runs={runs}",
         f"-artifact_prefix={tmp_path}/",
@@ -31,4 +32,4 @@ def test_a_short_seeded_run_finds_nothing(name, tmp_path):
         errors="replace",
     )
     assert ended.returncode == 0, ended.stdout[-2000:] + ended.stderr[-2000:]
-    assert f"Done {runs} runs" in ended.stderr
+    assert ended.stderr.count(f"Done {runs} runs") == len(names)

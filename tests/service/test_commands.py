@@ -26,7 +26,9 @@ def server():
 def started(server, *arguments):
     variables = ENVIRONMENT | {"GRADWIRE_URL": server.url, "GRADWIRE_API_KEY": "a-key"}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([COMMAND[0], *map(str, arguments)], env=variables, text=True, **pipes)
+    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+    command = ["env", "--default-signal=INT", COMMAND[0], *map(str, arguments)]
+    return subprocess.Popen(command, env=variables, text=True, **pipes)
 
 
 def gradwire(server, *arguments, status=0, stdin=""):

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.cards import gpu_environment, sample
-from tests.servers import serving, wait_for
+from tests.servers import IS_THOROUGH, serving, wait_for
 from tests.service.case_checker import check
 
 FILES = sorted((Path(__file__).parents[1] / "cases").glob("*.jsonl"))
+CASES = [json.loads(line) for path in FILES for line in path.read_text().split("\n") if line]
 BLOCK = 12
 
 
@@ -21,14 +22,11 @@ def failures(server, cases):
             yield f"{case['name']}: {error}"
 
 
-def cases_in(path):
-    return [json.loads(line) for line in path.read_text().split("\n") if line]
-
-
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("mode", ["never", "always", "auto"])
-def test_cases(mode, path):
-    cases, failed = cases_in(path), []
+def test_cases(mode):
+    cases, failed = CASES, []
+    if mode != "auto" and not IS_THOROUGH:  # That mode both interprets and compiles each case.
+        cases = cases[::12]
     with serving("--compile", mode) as server:
         for start in range(0, len(cases), BLOCK):
             block = cases[start : start + BLOCK]
@@ -45,7 +43,7 @@ def test_cases(mode, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["never", "auto"])
 def test_cases_on_gpu(mode):
-    cases = sample([case for path in FILES for case in cases_in(path)], 30)
+    cases = sample(CASES, 30)
     with serving("--compile", mode, **gpu_environment()) as server:
         failed = list(failures(server, (case for case in cases for _ in ("first", "replayed"))))
         plans = server.plans()

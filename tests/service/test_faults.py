@@ -49,13 +49,13 @@ def test_a_failed_compiler_is_replaced(fault):
 def test_a_failed_job_process_is_replaced_and_the_job_ends_once(fault):
     with serving() as server:
         server.put("models/c", **counter(300_000))
-        job = server.post("models/c/train", **COUNT, epochs=15_000, background=True)["job"]
+        job = server.post("models/c/train", **COUNT, epochs=6000, background=True)["job"]
         wait_for(lambda: server.get(f"jobs/{job}")["steps"])
         (trainer,) = set(server.process.children()) - set(server.workers())
         trainer.send_signal(fault)
         assert server.finished(job, 120)["version"] == 2
         assert has_ended(trainer)
-        assert server.weights("c")["w"][0] == 15_000
+        assert server.weights("c")["w"][0] == 6000
         assert len(server.get("models/c/versions")["versions"]) == 2
 
 

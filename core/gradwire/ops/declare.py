@@ -25,20 +25,21 @@ def agree(kinds: str, *operands: Operand) -> list[Tensor]:
     return broadcast_together(*xs)
 
 
-def _is_float(x: Operand) -> TypeGuard[Tensor]:
-    return isinstance(x, Tensor) and x.primitive is not WEAK and x.dtype.kind == "f"
+def _are_like_floats(operands: tuple[Operand, ...]) -> TypeGuard[tuple[Tensor, ...]]:
+    first = operands[0]
+    if not (isinstance(first, Tensor) and first.dtype.kind == "f"):
+        return False
+    return all(
+        isinstance(x, Tensor)
+        and x.primitive is not WEAK
+        and (x.shape, x.dtype) == (first.shape, first.dtype)
+        for x in operands
+    )
 
 
 def apply(primitive: Primitive, kinds: str, *operands: Operand, **attrs: Hashable) -> Tensor:
-    x, y = operands[0], operands[-1]
-    if (
-        len(operands) <= 2
-        and _is_float(x)
-        and _is_float(y)
-        and (x.shape, x.dtype) == (y.shape, y.dtype)
-        and "f" in kinds
-    ):
-        return primitive(*(x, y)[: len(operands)], **attrs)  # Most of a derivative's nodes.
+    if "f" in kinds and _are_like_floats(operands):  # As for most of a derivative's nodes.
+        return primitive(*operands, **attrs)
     floats = [x for x in operands if isinstance(x, Tensor) and x.primitive is WEAK]
     if floats and len(floats) + sum(isinstance(x, int | float) for x in operands) == len(operands):
         # Arithmetic on Python floats alone keeps their digits, as it does outside a trace.
