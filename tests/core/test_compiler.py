@@ -68,6 +68,19 @@ def test_products_of_any_size_and_layout(target, sizes, dtype):
         assert_agree(actual, expected)
 
 
+@each_target
+def test_a_large_transposed_operand_may_be_a_slice_or_be_shared_by_a_batch(target):
+    def products(a, b):
+        return a[3:, 5:].T @ b[:, 3:], a[::-1].T @ b[0], gw.tanh(a[::2].T @ b[1, ::2]) @ a[:139]
+
+    a, b = (x / 16 for x in normal((601, 257), (2, 601, 139)))
+    found = compiled(products, a, b, target=target)
+    a, b = a.astype(float), b.astype(float)
+    exact = a[3:, 5:].T @ b[:, 3:], a[::-1].T @ b[0], np.tanh(a[::2].T @ b[1, ::2]) @ a[:139]
+    for actual, expected in zip(found, exact, strict=True):
+        assert_agree(actual, expected.astype("f"))
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_convolutions_of_any_shape_read_their_patches_in_place(seed):
     rng = np.random.default_rng(seed)

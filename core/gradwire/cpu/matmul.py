@@ -111,6 +111,9 @@ class _Tiles(Matrices):
             source = self.source(block, first, wraps.choose(block.start, following))
         else:
             source = self.source(block, block.first, column + tiling.width * tiling.block_panels)
+        if tiling.fetches_between:
+            self.fetch_a_share(source, row - block.rows.low if block.rows else row)
+            return []
         strips = 1 << max(tiling.width * itemsize // LINE_BYTES - 1, 0).bit_length()
         each = -(-strips // -(-self.rows // tiling.height))
         tile, line = (
@@ -122,6 +125,15 @@ class _Tiles(Matrices):
             self.part(source, 0, (tile * each + n & strips - 1) * line + line - 1)
             for n in range(each)
         ]
+
+    def fetch_a_share(self, source: Access, line: Index) -> None:
+        """The tiles of a block of rows each fetch a few steps of the panel at `source`."""
+        tiling, frame = self.tiling, self.frame
+        tiles = -(-tiling.block_rows // tiling.height)
+        each = -(-tiling.block_depth // tiles)
+        first = self.function.index(line) / tiling.height * each
+        with self.function.loop((first + each).at_most(tiling.block_depth), start=first) as step:
+            frame.prefetch(frame.address(source, Point({0: step, 1: tiling.width - 1})))
 
     def depths(self, block: _Block) -> Iterator[_Block]:
         most = self.tiling.block_depth

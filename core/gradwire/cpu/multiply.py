@@ -27,6 +27,10 @@ class Sums:
     ) -> None:
         self.frame, self.tile, self.b, self.ahead, self.packed = frame, tile, b, ahead, packed
         zero = frame.function.constant(TYPES[frame.dtype(b)], 0, tile.lanes)
+        # Without mask registers, a short last vector is read whole, overlapping the one before.
+        at, active = tile.vectors[-1]
+        self.overlap = tile.lanes - active if at and frame.target.vector_bytes < 64 else 0
+        self.reads = [*tile.vectors[:-1], (at - self.overlap, active + self.overlap)]
         self.size = tile.rows * len(tile.vectors)
         # A small tile keeps several sets of totals, or each addition would wait for the last.
         sets = max(8 // self.size, 1) if depth >= 32 else 1
@@ -36,9 +40,9 @@ class Sums:
 
     def step(self, lines: Sequence[Access], start: Index, k: Index, number: int) -> None:
         frame, lanes, here = self.frame, self.tile.lanes, Point({0: start + k})
-        places = [here.along(1, at, lanes, active) for at, active in self.tile.vectors]
+        places = [here.along(1, at, lanes, active) for at, active in self.reads]
         right = [frame.load(self.b, place).spread(lanes) for place in places]
-        for (at, _), vector in zip(self.tile.vectors, right, strict=True) if self.packed else ():
+        for (at, _), vector in zip(self.reads, right, strict=True) if self.packed else ():
             assert self.packed
             frame.store(self.packed, here.along(1, at, lanes, lanes), vector)
         for strip in self.ahead:
@@ -66,13 +70,17 @@ class Sums:
                 self.step(lines, start, first + at, 0)
 
     def get(self) -> list[list[Value]]:
-        return [
+        totals = [
             [
                 functools.reduce(operator.add, map(Variable.get, same))
                 for same in zip(*lines, strict=True)
             ]
             for lines in zip(*self.sets, strict=True)
         ]
+        lanes = self.tile.lanes
+        for line in totals if self.overlap else ():
+            line[-1] = line[-1].shuffle([min(n + self.overlap, lanes - 1) for n in range(lanes)])
+        return totals
 
 
 def multiply_add(x: Value, y: Value, total: Value) -> Value:

@@ -94,9 +94,11 @@ class Tiling:
         self.block_panels = 1 if self.is_split and not self.streams else min(fitting, panels)
         # Roots and quotients have their own unit, which works while the next tile is multiplied.
         divides = any(one.op in ("sqrt", "divide") for one in kernel.body)
-        is_plain = not (self.is_split or self.streams or view)
+        is_plain = not (self.is_split or self.streams or view or target.has_few_registers)
         self.defers = divides and is_plain and rows > self.height and depth >= 2 * self.height
         self.has_few_rows = rows <= _FEW_ROWS
+        # A narrow tile has no room for a prefetch at each step, so many share them out beforehand.
+        self.fetches_between = target.has_few_registers and not self.has_few_rows
         self.bands = self._bands(rows)
 
     def _bands(self, rows: int) -> list[Band]:

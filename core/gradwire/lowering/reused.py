@@ -1,13 +1,23 @@
-"""Copies a small operand, which a loop would gather again and again, into the loop's own order."""
+"""Copies an operand, which a kernel would gather again and again, into the kernel's own order."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradwire.lowering.kernels import Access, Buffer, Kernel, Store, coalesced, row_major
+from gradwire.lowering.kernels import (
+    Access,
+    Buffer,
+    Instruction,
+    Kernel,
+    Store,
+    coalesced,
+    row_major,
+)
 
 _FEWEST_USES = 16
 _FEWEST_POINTS = 1 << 12
+_NEAR_BYTES, _WIDE_BYTES = 256 << 10, 512
+_LARGEST_COPY_BYTES = 64 << 20  # A plan's cost does not count it.
 
 
 def _with_copies(kernel: Kernel, buffers: list[Buffer]) -> Iterator[Kernel]:
@@ -30,9 +40,28 @@ def _with_copies(kernel: Kernel, buffers: list[Buffer]) -> Iterator[Kernel]:
     yield replace(kernel, body=tuple(body))
 
 
-def copy_reused(kernels: Sequence[Kernel], buffers: list[Buffer]) -> list[Kernel]:
-    return [
-        one
-        for kernel in kernels
-        for one in ([kernel] if kernel.product else _with_copies(kernel, buffers))
-    ]
+def _with_left_in_rows(kernel: Kernel, buffers: list[Buffer]) -> Iterator[Kernel]:
+    """Narrow tiles do too little with each element of a transposed `a` to hide its cache miss."""
+    product = kernel.product
+    assert product
+    a, depth, dtype, (*outer, columns) = product.a, product.depth, product.dtype, kernel.shape
+    is_far = a.strides[-2] == 1 and depth * a.step * dtype.itemsize > _NEAR_BYTES
+    shape = (*(n if stride else 1 for n, stride in zip(outer, a.strides, strict=False)), depth)
+    fits = math.prod(shape) * dtype.itemsize <= _LARGEST_COPY_BYTES
+    if is_far and fits and columns * dtype.itemsize >= _WIDE_BYTES and not product.view:
+        place = Access(len(buffers), 0, row_major(shape))
+        buffers.append(Buffer(dtype, math.prod(shape)))
+        load = Instruction("load", dtype, access=Access(*a[:2], (*a.strides[:-1], a.step)))
+        yield coalesced(Kernel(shape, (load,), (Store("set", (0,), place),)))
+        a = place._replace(strides=(*place.strides[:-1], 0), step=1)
+    yield replace(kernel, product=product._replace(a=a))
+
+
+def copy_reused(kernels: Sequence[Kernel], buffers: list[Buffer], narrow: bool) -> list[Kernel]:
+    result: list[Kernel] = []
+    for kernel in kernels:
+        if not kernel.product:
+            result += _with_copies(kernel, buffers)
+        else:
+            result += _with_left_in_rows(kernel, buffers) if narrow else [kernel]
+    return result

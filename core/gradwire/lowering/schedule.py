@@ -29,10 +29,11 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
+def lower(graph: Graph, carried: int = 0, staged: bool = True, narrow: bool = False) -> Schedule:
     """The first `carried` outputs are written over the first inputs, and are not arguments.
 
     `staged` suits a few cores with caches. Without it, each kernel is whole and plain.
+    `narrow` says that few registers keep a product's tiles narrow.
     """
     translation = Translation(graph, reads_views=staged)
     buffers, count = translation.buffers, len(graph.inputs)
@@ -41,7 +42,7 @@ def lower(graph: Graph, carried: int = 0, staged: bool = True) -> Schedule:
     write_in_place(kernels, list(zip(inputs, outputs[:carried], strict=False)), buffers)
     arguments = inputs + outputs[carried:]
     if staged:
-        kernels = cut_reductions(copy_reused(kernels, buffers), buffers)
+        kernels = cut_reductions(copy_reused(kernels, buffers, narrow), buffers)
         stages = with_long_rows(stage(kernels, arguments, buffers), buffers)
     else:
         stages = [Stage([one]) for one in kernels]

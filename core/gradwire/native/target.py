@@ -26,6 +26,10 @@ class Target:
         return 32 if self.is_arm or self.vector_bytes == 64 else 16
 
     @property
+    def has_few_registers(self) -> bool:
+        return self.vector_registers < 32
+
+    @property
     def converts_float16(self) -> bool:
         return self.is_arm or self.has("f16c")
 

@@ -56,7 +56,7 @@ class Cpu(Backend):
         return backend.panel_width(product, self._target)
 
     def _compiled(self, unit: Unit) -> backend.ObjectCode:
-        schedule = lower(unit.graph, unit.carried)
+        schedule = lower(unit.graph, unit.carried, narrow=self._target.has_few_registers)
         code: backend.ObjectCode = unit.compiler(backend.compile_schedule, schedule, self._target)
         return code
 
