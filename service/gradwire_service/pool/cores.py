@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwire.cores import usable_cores
 from gradwire.cpu import team
-from gradwire_service.board import BUSY, Board
+from gradwire_service.board import BUSY, QUEUED, Board
 from gradwire_service.pool.heartbeat import HEARTBEAT_SECONDS
 from gradwire_service.settings import Settings
 
@@ -28,7 +28,8 @@ class CoreShare:
     def update(self) -> None:
         """Call it at each heartbeat. A worker also marks itself busy as soon as a request comes."""
         before, self._spent = self._spent, time.process_time()
-        self._mine[BUSY] = self._spent - before > _BUSY_SECONDS
+        # A request that waits for its compile spends nothing, yet needs the core at any moment.
+        self._mine[BUSY] = self._mine[QUEUED] > 0 or self._spent - before > _BUSY_SECONDS
         others = int(self._busy.sum() - self._mine[BUSY])
         team.yield_often(bool(self._ahead.any()))
         # The team takes one off for each of the others, which leaves this process an even share.
