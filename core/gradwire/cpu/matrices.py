@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gradwire.cpu.frame import ENOUGH_PARTS, TYPES, Frame, Point, Share
 from gradwire.cpu.loops import emit_loops
-from gradwire.lowering.kernels import Access, Instruction, Kernel, Store, coalesced
+from gradwire.lowering.kernels import Access, Kernel, coalesced, copying
 from gradwire.native.values import I64, U64, Index, Value
 
 ROWS, COLUMNS = -2, -1
@@ -35,8 +35,7 @@ class Matrices:
         return self.matrix(corner, (matrix.strides[0], matrix.strides[1]))
 
     def copy(self, source: Access, target: Access, shape: tuple[int, int]) -> None:
-        load = Instruction("load", self.dtype, access=source)
-        emit_loops(self.frame, coalesced(Kernel(shape, (load,), (Store("set", (0,), target),))))
+        emit_loops(self.frame, coalesced(copying(shape, self.dtype, source, target)))
 
     def batches(self, axis: int = 0, point: Point | None = None) -> Iterator[Point]:
         shape, point = self.kernel.shape, point or Point()

@@ -13,6 +13,7 @@ from gradwire.lowering.kernels import (
     Kernel,
     Store,
     coalesced,
+    copying,
     restrided,
     row_major,
 )
@@ -66,12 +67,9 @@ def _operand(
     if not any(access.strides[:-2]):  # One matrix serves the whole batch.
         access, shape = access._replace(strides=access.strides[-2:]), shape[-2:]
     packed = Access(scratch(Buffer(dtype, math.prod(shape))), 0, row_major(shape))
-    copy = Kernel(
-        shape, (Instruction("load", dtype, access=access),), (Store("set", (0,), packed),)
-    )
     found = _as_matrices(packed, shape)
     assert found
-    return [coalesced(copy)], found
+    return [coalesced(copying(shape, dtype, access, packed))], found
 
 
 def expand_product(kernel: Kernel, scratch: Callable[[Buffer], int]) -> Iterator[Kernel | Gemm]:

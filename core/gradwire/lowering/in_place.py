@@ -1,6 +1,6 @@
 """Makes a graph's first outputs overwrite its first inputs, as a training step's do."""
 
-from gradwire.lowering.kernels import Access, Buffer, Instruction, Kernel, Store
+from gradwire.lowering.kernels import Access, Buffer, Instruction, Kernel, copying
 
 
 def _can_overwrite(writer: Kernel, old: int, new: int) -> bool:
@@ -48,6 +48,5 @@ def write_in_place(
     for old, new in pairs:
         dtype, size = buffers[old]
         if size and not _overwrite(kernels, old, new):
-            load = Instruction("load", dtype, access=Access(new, 0, (1,)))
-            copies.append(Kernel((size,), (load,), (Store("set", (0,), Access(old, 0, (1,))),)))
+            copies.append(copying((size,), dtype, Access(new, 0, (1,)), Access(old, 0, (1,))))
     kernels += copies

@@ -142,6 +142,12 @@ class Body:
         return tuple(self._numbers)
 
 
+def copying(shape: Shape, dtype: DType, source: Access, target: Access) -> Kernel:
+    return Kernel(
+        shape, (Instruction("load", dtype, access=source),), (Store("set", (0,), target),)
+    )
+
+
 def row_major(shape: Shape, unit: int = 1) -> Shape:
     """Axes of size 1 get a stride of 0, so that equal layouts compare equal."""
     return tuple(

@@ -4,15 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradwire.lowering.kernels import (
-    Access,
-    Buffer,
-    Instruction,
-    Kernel,
-    Store,
-    coalesced,
-    row_major,
-)
+from gradwire.lowering.kernels import Access, Buffer, Kernel, coalesced, copying, row_major
 
 _FEWEST_USES = 16
 _FEWEST_POINTS = 1 << 12
@@ -35,7 +27,7 @@ def _with_copies(kernel: Kernel, buffers: list[Buffer]) -> Iterator[Kernel]:
             others = row_major((*shape[:axis], *shape[axis + 1 :]), shape[axis])
             place = Access(len(buffers), 0, (*others[:axis], 1, *others[axis:]))
             buffers.append(Buffer(one.dtype, math.prod(shape)))
-            yield coalesced(Kernel(tuple(shape), (one,), (Store("set", (0,), place),)))
+            yield coalesced(copying(tuple(shape), one.dtype, access, place))
             body[at] = one._replace(access=place)
     yield replace(kernel, body=tuple(body))
 
@@ -51,8 +43,8 @@ def _with_left_in_rows(kernel: Kernel, buffers: list[Buffer]) -> Iterator[Kernel
     if is_far and fits and columns * dtype.itemsize >= _WIDE_BYTES and not product.view:
         place = Access(len(buffers), 0, row_major(shape))
         buffers.append(Buffer(dtype, math.prod(shape)))
-        load = Instruction("load", dtype, access=Access(*a[:2], (*a.strides[:-1], a.step)))
-        yield coalesced(Kernel(shape, (load,), (Store("set", (0,), place),)))
+        source = Access(a.buffer, a.offset, (*a.strides[:-1], a.step))
+        yield coalesced(copying(shape, dtype, source, place))
         a = place._replace(strides=(*place.strides[:-1], 0), step=1)
     yield replace(kernel, product=product._replace(a=a))
 
