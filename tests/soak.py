@@ -62,7 +62,9 @@ class Caller:
             except (OSError, http.client.HTTPException):
                 killed = self.soak.killed
                 met_a_kill = not self.worker and killed and self.opened < max(killed.values()) + 1
-                assert self.worker in killed or met_a_kill, "a living worker dropped a request"
+                assert self.worker in killed or met_a_kill, (
+                    f"a living worker dropped a request\n{self.soak.server.log()[-3000:]}"
+                )
                 self.soak.counts["dropped"] += 1
                 self.connection = None
             if self.connection and self.rng.random() < 0.01:

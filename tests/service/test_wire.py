@@ -1,7 +1,10 @@
 """The native reader and writer against the plain decoder, Python's float() and exact fractions."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -62,6 +65,27 @@ def test_float32_is_written_short_and_reads_back_exactly(decoder):
     lengths = np.array([[digits(a), digits(str(b))] for a, b in zip(numbers, x, strict=True)])
     assert lengths[:, 0].max() == 9
     assert (lengths[:, 0] == lengths[:, 1]).mean() > 0.98  # NumPy's is the shortest there is.
+
+
+LONGEST_NUMBERS = """
+import json
+import numpy as np
+from gradwire_service.wire.encode import encode
+from gradwire_service.wire.native import codec
+
+longest = [-1.2345678901234567e-200, -1.2345678901234567e-5, np.float32(-1.2345678e-30), -(2**63)]
+for number in longest:
+    for count in range(1, 800):
+        x = np.full(count, number)
+        written = json.loads(encode({"x": x}, False, codec()))["x"]["data"]
+        assert np.array_equal(np.array(written, x.dtype), x)
+"""
+
+
+def test_the_longest_numbers_are_written_inside_their_buffer():
+    """Python's debug allocator aborts when it frees a block that has been overrun."""
+    environment = os.environ | {"PYTHONMALLOC": "debug"}
+    subprocess.run([sys.executable, "-c", LONGEST_NUMBERS], env=environment, check=True)
 
 
 def test_numbers_are_written_as_people_would(decoder):
